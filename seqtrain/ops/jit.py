@@ -135,7 +135,7 @@ def _digest(parts: Iterable[object]) -> str:
 
 
 def _load_or_build(extension: Extension, flags: Flags, library: Path, target: str) -> None:
-    if not library.exists():
+    if not os.access(library, os.R_OK):  # unlike Path.exists, does not raise in a folder that we may not enter
         with _build_lock(library):
             if not library.exists():
                 print(f"seqtrain: building {extension.name} for {target} (first use only)", file=sys.stderr, flush=True)
