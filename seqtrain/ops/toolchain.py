@@ -82,8 +82,9 @@ def _nvcc_candidates(major: int) -> Iterator[Path]:
     if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         yield Path(home, "bin", "nvcc").absolute()
     wheels = importlib.util.find_spec("nvidia")
-    homes = [Path(folder, f"cu{major}") for folder in (wheels and wheels.submodule_search_locations) or ()]
-    for program in (*(home / "bin" / "nvcc" for home in homes), "nvcc", SYSTEM_CUDA_HOME / "bin" / "nvcc"):
+    wheel_folders = (wheels and wheels.submodule_search_locations) or ()
+    in_wheels = [f"{folder}/cu{major}/bin/nvcc" for folder in wheel_folders]
+    for program in (*in_wheels, "nvcc", f"{SYSTEM_CUDA_HOME}/bin/nvcc"):
         if path := shutil.which(program):
             yield Path(path).resolve()
 
