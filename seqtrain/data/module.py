@@ -1,0 +1,64 @@
+"""What the training loop needs from any task's data."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader, Dataset
+
+from seqtrain.data.errors import InputError
+from seqtrain.data.sampler import BatchPlan, LengthBatchSampler
+
+
+class DataModule(LightningDataModule, ABC):
+    """Serves the splits `train`, `val` and `test`, each a dataset of whole batches and the sampler that plans them."""
+
+    def __init__(self, workers: int) -> None:
+        super().__init__()
+        if workers < 0:
+            raise InputError(f"workers cannot be negative ({workers})")
+        self.workers = workers
+        self.datasets: dict[str, Dataset[Any]] = {}
+        self.samplers: dict[str, LengthBatchSampler] = {}
+
+    @abstractmethod
+    def training_texts(self) -> list[str]:
+        """The text from which to learn a tokenizer."""
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        return self._loader("train")
+
+    def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
+        return self._loader("val") if "val" in self.datasets else []
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._loader("test")
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if isinstance(batch, InputError):
+            raise batch
+        return batch
+
+    def _loader(self, split: str) -> DataLoader[Any]:
+        workers = min(self.workers, len(self.samplers[split]))
+        return DataLoader(
+            _ErrorsAsValues(self.datasets[split]),
+            sampler=self.samplers[split],  # Lightning's set_epoch would never reach a batch_sampler
+            batch_size=None,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
+        )
+
+
+class _ErrorsAsValues(Dataset[Any]):
+    """A DataLoader would paste a worker's traceback into the message of an error that it raises."""
+
+    def __init__(self, dataset: Dataset[Any]) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, plan: BatchPlan) -> Any:
+        try:
+            return self.dataset[plan]
+        except InputError as error:
+            return error

@@ -1,0 +1,61 @@
+"""Batches of items of similar length, for any task."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch.utils.data import Sampler
+
+from seqtrain.data.errors import InputError
+
+
+class BatchPlan(NamedTuple):
+    indices: list[int]
+    seed: int
+    """For the batch's augmentation, which then does not depend on which worker builds it."""
+
+
+class LengthBatchSampler(Sampler[BatchPlan]):
+    """Batches whose size times longest length is within `budget`; an item over the budget is a batch alone.
+
+    Items fall into at most `buckets` ranges of length, each with its own batch size. An epoch holds every item
+    `repeat` times and always has the same number of batches. With a `seed` it is shuffled, as a function of the seed
+    and the epoch alone, so any position in a run can be found again.
+    """
+
+    def __init__(
+        self, lengths: Sequence[float], budget: float, *, buckets: int = 30, repeat: int = 1, seed: int | None = None
+    ) -> None:
+        if not budget > 0 or buckets < 1 or repeat < 1:
+            raise InputError(f"the batch size ({budget}), buckets ({buckets}) and repeat ({repeat}) must be positive")
+        self.repeat, self.seed, self.epoch = repeat, seed, 0
+        sizes = np.asarray(lengths, dtype=np.float64)
+        order = np.argsort(sizes, kind="stable")
+        # Buckets hold equal shares of the total length, and no less than about a batch each.
+        total = sizes.sum()
+        buckets = min(buckets, math.ceil(repeat * total / budget))
+        edges = np.searchsorted(sizes[order].cumsum(), np.linspace(0, total, buckets + 1)[1:-1], side="right")
+        self._buckets = [members for members in np.split(order, edges) if len(members)]
+        self._batch_counts = [
+            math.ceil(repeat * len(members) / max(1, budget // max(sizes[members[-1]], 1e-9)))
+            for members in self._buckets
+        ]
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return sum(self._batch_counts)
+
+    def __iter__(self) -> Iterator[BatchPlan]:
+        rng = np.random.default_rng([self.seed or 0, self.epoch])
+
+        def arrange(items: np.ndarray) -> np.ndarray:
+            return items if self.seed is None else rng.permutation(items)
+
+        batches = []
+        for members, count in zip(self._buckets, self._batch_counts, strict=True):
+            batches += np.array_split(np.concatenate([arrange(members) for _ in range(self.repeat)]), count)
+        for position in arrange(np.arange(len(batches))):
+            yield BatchPlan(batches[position].tolist(), int(rng.integers(1 << 63)))

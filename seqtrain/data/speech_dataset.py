@@ -1,0 +1,74 @@
+"""Turns a batch plan into tensors: reads, perturbs, tokenises and pads."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset
+
+from seqtrain.data.audio import pad_audio, resample
+from seqtrain.data.errors import InputError
+from seqtrain.data.sampler import BatchPlan
+from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.data.utterance import Utterance
+
+
+class SpeechBatch(NamedTuple):
+    audio: Tensor
+    audio_lengths: Tensor
+    targets: Tensor
+    target_lengths: Tensor
+    indices: Tensor
+    """Each utterance's position in its corpus."""
+
+
+class SpeechDataset(Dataset[SpeechBatch]):
+    """Each clip gets one of `speeds` and a gain within `gain_db` either way, drawn from its batch's seed.
+
+    Each process keeps up to `cache_seconds` of decoded audio, which spares a small corpus its decoder.
+    """
+
+    def __init__(
+        self,
+        utterances: Sequence[Utterance],
+        tokenizer: Tokenizer,
+        sample_rate: int,
+        *,
+        speeds: Sequence[float] = (1.0,),
+        gain_db: float = 0.0,
+        pad_seconds: float = 0.0,
+        cache_seconds: float = 0.0,
+    ) -> None:
+        if not speeds or not all(0.5 <= speed <= 2 for speed in speeds):
+            raise InputError(f"speeds must be a list of factors from 0.5 to 2, such as [0.9,1.0,1.1], not {speeds}")
+        self.utterances, self.tokenizer, self.sample_rate = utterances, tokenizer, sample_rate
+        self._speed_percents = [round(100 * speed) for speed in speeds]  # a simple ratio keeps the filter short
+        self._gain_db = abs(gain_db)
+        self._pad_multiple = max(1, round(pad_seconds * sample_rate))
+        self._cache: dict[int, np.ndarray] = {}
+        self._cache_room = round(cache_seconds * sample_rate)
+
+    def __getitem__(self, plan: BatchPlan) -> SpeechBatch:
+        rng = np.random.default_rng(plan.seed)
+        clips = [self._perturb(self._read(index), rng) for index in plan.indices]
+        labels = [self.tokenizer.encode(self.utterances[index].text) for index in plan.indices]
+        targets = pad_sequence([torch.tensor(row, dtype=torch.int64) for row in labels], batch_first=True)
+        target_lengths = torch.tensor([len(row) for row in labels])
+        return SpeechBatch(*pad_audio(clips, self._pad_multiple), targets, target_lengths, torch.tensor(plan.indices))
+
+    def _read(self, index: int) -> np.ndarray:
+        if index in self._cache:
+            return self._cache[index]
+        clip = self.utterances[index].read(self.sample_rate)
+        if len(clip) <= self._cache_room:
+            self._cache[index] = clip
+            self._cache_room -= len(clip)
+        return clip
+
+    def _perturb(self, clip: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        speed_percent = self._speed_percents[rng.integers(len(self._speed_percents))]
+        gain = 10 ** (rng.uniform(-self._gain_db, self._gain_db) / 20)
+        return resample(clip, speed_percent, 100) * gain

@@ -1,0 +1,83 @@
+"""The data of a speech recognition run."""
+
+import logging
+from collections.abc import Sequence
+
+from seqtrain.data.corpus import Sources, read_corpus
+from seqtrain.data.errors import InputError
+from seqtrain.data.module import DataModule
+from seqtrain.data.sampler import LengthBatchSampler
+from seqtrain.data.speech_dataset import SpeechDataset
+from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.data.utterance import Utterance
+
+log = logging.getLogger(__name__)
+
+
+class SpeechData(DataModule):
+    """Reads and checks each split's index at once; audio is read batch by batch. See `conf/data/speech.yaml`."""
+
+    def __init__(
+        self,
+        *,
+        train: Sources | None = None,
+        val: Sources | None = None,
+        test: Sources | None = None,
+        batch_seconds: float = 200.0,
+        buckets: int = 30,
+        repeat: int = 1,
+        min_duration: float = 0.0,
+        max_duration: float = float("inf"),
+        speeds: Sequence[float] = (1.0,),
+        gain_db: float = 0.0,
+        pad_seconds: float = 0.0,
+        cache_seconds: float = 0.0,
+        workers: int = 0,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(workers)
+        self.speeds, self.gain_db, self.pad_seconds, self.cache_seconds = speeds, gain_db, pad_seconds, cache_seconds
+        self.utterances: dict[str, list[Utterance]] = {}
+        for split, sources in {"train": train, "val": val, "test": test}.items():
+            if not sources:
+                continue
+            utterances = read_corpus(sources)
+            if split == "train":
+                utterances = _within_limits(utterances, min_duration, max_duration)
+            elif not any(utterance.text for utterance in utterances):
+                raise InputError(f"{sources}: every transcript is empty, so there is no error rate to measure")
+            durations = [utterance.duration for utterance in utterances]
+            self.utterances[split] = utterances
+            self.samplers[split] = (
+                LengthBatchSampler(durations, batch_seconds, buckets=buckets, repeat=repeat, seed=seed)
+                if split == "train"
+                else LengthBatchSampler(durations, batch_seconds)
+            )
+            log.info("%s: %d utterances, %.1f minutes", split, len(utterances), sum(durations) / 60)
+
+    def training_texts(self) -> list[str]:
+        return [utterance.text for utterance in self.utterances["train"]]
+
+    def build_datasets(self, tokenizer: Tokenizer, sample_rate: int) -> None:
+        for split, utterances in self.utterances.items():
+            self.datasets[split] = SpeechDataset(
+                utterances,
+                tokenizer,
+                sample_rate,
+                speeds=self.speeds if split == "train" else (1.0,),
+                gain_db=self.gain_db if split == "train" else 0.0,
+                pad_seconds=self.pad_seconds,
+                cache_seconds=self.cache_seconds,
+            )
+
+
+def _within_limits(utterances: list[Utterance], shortest: float, longest: float) -> list[Utterance]:
+    kept = [utterance for utterance in utterances if shortest <= utterance.duration <= longest]
+    limits = f"data.min_duration={shortest} to data.max_duration={longest} seconds"
+    if not kept:
+        raise InputError(f"none of the {len(utterances)} training utterances lasts from {limits}")
+    if len(kept) < len(utterances):
+        log.warning(
+            "train: left out %d of %d utterances, outside %s", len(utterances) - len(kept), len(utterances), limits
+        )
+    return kept

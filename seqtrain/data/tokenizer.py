@@ -1,0 +1,72 @@
+"""Text to labels and back."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import sentencepiece
+
+from seqtrain.data.errors import InputError
+from seqtrain.data.text import canonical_text
+
+_KINDS = ("bpe", "unigram", "word", "char")
+
+
+class Tokenizer:
+    """A SentencePiece model, whose pieces may be subwords, words or characters."""
+
+    def __init__(self, model: bytes) -> None:
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+
+    @classmethod
+    def train(cls, texts: Sequence[str], kind: str, vocab_size: int) -> "Tokenizer":
+        """Learn at most `vocab_size` pieces. `char` takes every character, however many there are."""
+        if kind not in _KINDS:
+            raise InputError(f"kind must be one of {', '.join(_KINDS)}, not {kind!r}")
+        characters = {character for text in texts for character in text} - {" "}
+        if not characters:
+            raise InputError("every training transcript is empty")
+        alphabet_size = len(characters) + 2  # with the word boundary and the unknown piece
+        if kind in ("bpe", "unigram") and vocab_size < alphabet_size:
+            raise InputError(f"vocab_size is {vocab_size}, but the characters of the text alone need {alphabet_size}")
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(texts),
+            model_writer=model,
+            model_type=kind,
+            vocab_size=alphabet_size if kind == "char" else vocab_size,
+            hard_vocab_limit=False,
+            character_coverage=1.0,
+            normalization_rule_name="identity",  # so that decoding gives back the text that is scored
+            max_sentence_length=1 << 20,
+            bos_id=-1,
+            eos_id=-1,
+            num_threads=1,  # the pieces depend on the number of threads
+            minloglevel=2,
+        )
+        return cls(model.getvalue())
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Tokenizer":
+        return cls(state["sentencepiece"])
+
+    def state(self) -> dict[str, Any]:
+        """Plain data for a checkpoint."""
+        return {"sentencepiece": self._processor.serialized_model_proto()}
+
+    def __len__(self) -> int:
+        return self._processor.get_piece_size()
+
+    def encode(self, text: str) -> list[int]:
+        return self._processor.encode(canonical_text(text))
+
+    def decode(self, labels: Sequence[int]) -> str:
+        return canonical_text(self._processor.decode(list(labels)))
+
+    def pieces(self, labels: Sequence[int]) -> list[str]:
+        return [self._processor.id_to_piece(label) for label in labels]
+
+    def unknown_pieces(self, text: str) -> list[str]:
+        """The parts of `text` that the vocabulary cannot spell."""
+        pieces = self._processor.encode(canonical_text(text), out_type=str)
+        return [piece for piece in pieces if self._processor.piece_to_id(piece) == self._processor.unk_id()]
