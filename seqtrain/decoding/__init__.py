@@ -1,0 +1,1 @@
+"""Search, and the objects that `seqtrain.load` returns."""

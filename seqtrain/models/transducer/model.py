@@ -1,0 +1,95 @@
+"""The transducer (Graves, 2012), optionally with token durations (Xu et al., 2023)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from seqtrain.models.transducer.conformer import ConformerEncoder
+from seqtrain.models.transducer.features import KaldiFilterbank
+from seqtrain.models.transducer.joint import Joint
+from seqtrain.models.transducer.predictor import PredictorState, build_predictor
+from seqtrain.models.transducer.spec_augment import SpecAugment
+
+
+class Transducer(nn.Module):
+    """Audio to label probabilities. Labels are 0 to `vocab_size` - 1, and the blank is `vocab_size`.
+
+    Each mapping holds the keyword arguments of the part it names.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        *,
+        features: Mapping[str, Any],
+        encoder: Mapping[str, Any],
+        predictor: Mapping[str, Any],
+        joint: Mapping[str, Any],
+        spec_augment: Mapping[str, Any] | None = None,
+        ctc_weight: float = 0.0,
+        fastemit_lambda: float = 0.0,
+        delay_penalty: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if min(ctc_weight, fastemit_lambda, delay_penalty) < 0:
+            raise ValueError("ctc_weight, fastemit_lambda and delay_penalty cannot be negative")
+        self.blank = vocab_size
+        self.ctc_weight, self.fastemit_lambda, self.delay_penalty = ctc_weight, fastemit_lambda, delay_penalty
+        self.features = KaldiFilterbank(**features)
+        self.spec_augment = SpecAugment(**spec_augment) if spec_augment else nn.Identity()
+        self.encoder = ConformerEncoder(self.features.mel_bins, **encoder)
+        self.predictor = build_predictor(self.blank, **predictor)
+        self.joint = Joint(self.encoder.dim, self.predictor.output_dim, self.blank, **joint)
+        self.ctc_output = nn.Linear(self.encoder.dim, vocab_size + 1) if ctc_weight else None
+
+    @property
+    def sample_rate(self) -> int:
+        return self.features.sample_rate
+
+    @property
+    def frame_seconds(self) -> float:
+        """The time between two encoder frames."""
+        return self.encoder.stride * self.features.hop / self.sample_rate
+
+    def encode(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, samples) to (B, T, dim), and each item's number of frames."""
+        features, frame_counts = self.features(audio, lengths)
+        return self.encoder(self.spec_augment(features), frame_counts)
+
+    def predict(self, labels: Tensor, state: PredictorState | None = None) -> tuple[Tensor, PredictorState]:
+        """The joint's input after each of the labels (B, U), and the state from which to go on."""
+        predicted, state = self.predictor(labels, state)
+        return self.joint.predictor_projection(predicted), state
+
+    def forward(self, audio: Tensor, lengths: Tensor, targets: Tensor, target_lengths: Tensor) -> dict[str, Tensor]:
+        """Costs summed over the batch: `loss`, to be minimised, and its terms if it has several.
+
+        An utterance too short for its transcript, which TDT and CTC can meet, adds nothing to that term.
+        """
+        encoded, frame_counts = self.encode(audio, lengths)
+        costs = self.joint.costs(
+            *self._joint_inputs(encoded, targets),
+            targets,
+            frame_counts,
+            target_lengths,
+            fastemit_lambda=self.fastemit_lambda,
+            delay_penalty=self.delay_penalty,
+        )
+        transducer = costs.masked_fill(costs == torch.inf, 0.0).sum()
+        if self.ctc_output is None:
+            return {"loss": transducer}
+        log_probs = self.ctc_output(encoded).float().log_softmax(dim=-1).transpose(0, 1)
+        ctc = F.ctc_loss(log_probs, targets, frame_counts, target_lengths, self.blank, "sum", zero_infinity=True)
+        return {"loss": transducer + self.ctc_weight * ctc, "transducer": transducer, "ctc": ctc}
+
+    def align(self, audio: Tensor, lengths: Tensor, targets: Tensor, target_lengths: Tensor) -> Tensor:
+        """Forced alignment: each label's encoder frame, (B, U); -1 on padding and where there is no path."""
+        encoded, frame_counts = self.encode(audio, lengths)
+        return self.joint.align(*self._joint_inputs(encoded, targets), targets, frame_counts, target_lengths)
+
+    def _joint_inputs(self, encoded: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        predicted, _ = self.predict(F.pad(targets, (1, 0), value=self.blank))
+        return self.joint.encoder_projection(encoded), predicted
