@@ -1,0 +1,18 @@
+# A split is a JSONL manifest or a LibriSpeech folder, or a list of them.
+train: ???
+val: null
+test: null
+
+batch_seconds: 200  # audio in a batch, padding included, before speed perturbation
+buckets: 30  # ranges of duration; fewer give better-mixed batches with more padding
+repeat: 1  # passes over the training set in an epoch; workers idle between epochs, so raise it for a small set
+pad_seconds: 0.5  # batches are padded to a multiple of this, since a GPU plans its kernels anew for each shape
+
+min_duration: 0.1  # training leaves out utterances beyond these limits
+max_duration: 30
+speeds: [0.9, 1.0, 1.1]
+gain_db: 6
+
+workers: 4
+cache_seconds: 0  # decoded audio that each worker may keep: 230 MB an hour at 16 kHz
+seed: ${seed}

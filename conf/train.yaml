@@ -1,0 +1,21 @@
+defaults:
+  - command
+  - _self_
+  - data: speech
+  - model: conformer_small
+  - optim: adamw
+  - trainer: default
+  - logger: [csv, tensorboard]
+  - experiment: asr_demo
+
+task: speech
+run_dir: runs/${hydra:runtime.choices.experiment}
+seed: 0
+
+tokenizer:
+  kind: bpe  # bpe, unigram, word or char
+  vocab_size: 500  # at most; char takes every character
+
+checkpoints:
+  every_n_steps: 1000  # how often last.ckpt is rewritten
+  keep_best: 3

@@ -1,0 +1,120 @@
+"""The command line. Heavy imports wait until a command runs, so that help answers at once."""
+
+import argparse
+import logging
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+from seqtrain.data.errors import InputError
+
+
+class Command(NamedTuple):
+    summary: str
+    function: str
+
+
+_COMMANDS = {
+    "train": Command("train a model; with no settings, the built-in speech demo", "seqtrain.training.runs:train"),
+    "evaluate": Command("score checkpoint=SOURCE on data.test=DATA", "seqtrain.training.runs:evaluate"),
+    "predict": Command("transcribe input=AUDIO with checkpoint=SOURCE", "seqtrain.training.prediction:predict"),
+    "build": Command("compile the ops now; report compilers, GPU and cache", "seqtrain.ops.build:build_all"),
+}
+_PATH_SETTINGS = ("run_dir", "checkpoint", "input", "data.train", "data.val", "data.test")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="seqtrain",
+        description="Train and run sequence models on exact, fused CUDA and C++ ops.",
+        epilog="Settings follow the command as key=value. `seqtrain COMMAND --help` lists them.",
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, command in _COMMANDS.items():
+        commands.add_parser(name, help=command.summary, description=command.summary, add_help=name == "build")
+    parsed, arguments = parser.parse_known_args()
+
+    if parsed.command != "build":
+        _run_with_hydra(parsed.command, arguments)
+    elif arguments:
+        parser.error("build takes no arguments")
+    else:
+        _report_mistakes(lambda: pkgutil.resolve_name(_COMMANDS["build"].function)())
+
+
+def _run_with_hydra(name: str, arguments: list[str]) -> None:
+    import hydra
+
+    command_line = sys.argv
+
+    @hydra.main(config_path=str(Path(__file__).parent / "conf"), config_name=name, version_base="1.3")
+    def run_job(config: Any) -> None:
+        sys.argv = command_line  # Lightning starts further ranks by running it again
+
+        def run() -> None:
+            settings = _resolve(config)
+            pkgutil.resolve_name(_COMMANDS[name].function)(settings)
+
+        _report_mistakes(run)
+
+    sweeping = "--multirun" in arguments or "-m" in arguments
+    sys.argv = [f"seqtrain {name}", *(_as_override(argument, sweeping) for argument in arguments)]
+    try:
+        run_job()
+    finally:
+        sys.argv = command_line
+
+
+def _as_override(argument: str, sweeping: bool) -> str:
+    """Spare users two parts of Hydra's grammar: `+` before a Trainer argument, and quotes around a path."""
+    key, _, value = argument.partition("=")
+    if key.startswith("trainer."):
+        return f"++{argument}"
+    is_plain_path = key in _PATH_SETTINGS and value not in ("", "null") and not value.startswith(("[", "'", '"'))
+    if is_plain_path and not (sweeping and "," in value):
+        escaped = value.replace('"', '\\"')
+        return f'{key}="{escaped}"'
+    return argument
+
+
+def _resolve(config: Any) -> dict[str, Any]:
+    """The job's settings as plain data, which a checkpoint can hold."""
+    from hydra.core.hydra_config import HydraConfig
+    from hydra.types import RunMode
+    from omegaconf import OmegaConf
+    from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+    try:
+        if "run_dir" in config:
+            if not config.run_dir:
+                raise InputError("run_dir must name a folder")
+            job = HydraConfig.get()
+            subfolder = str(job.job.num) if job.mode == RunMode.MULTIRUN else ""
+            config.run_dir = str(Path(str(config.run_dir)).expanduser() / subfolder)
+        return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    except MissingMandatoryValue as error:
+        raise InputError(f"a setting is missing: add {error.full_key}=... to the command") from error
+    except OmegaConfBaseException as error:
+        raise InputError(str(error)) from error
+
+
+def _report_mistakes(run: Callable[[], object]) -> None:
+    """Log to standard error, and end with a message where the fault lies with the input or the machine."""
+    from seqtrain.ops.jit import BuildError
+
+    logger = logging.getLogger("seqtrain")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO)
+    try:
+        run()
+    except BrokenPipeError:  # as in `seqtrain predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except (InputError, BuildError, OSError) as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        sys.exit(f"seqtrain: error: {error}")

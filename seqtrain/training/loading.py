@@ -1,0 +1,53 @@
+"""Builds models from settings and from checkpoints. Needs neither Lightning nor Hydra."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from seqtrain.data.errors import InputError
+from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.decoding.recognizer import Recognizer
+from seqtrain.models.transducer import Transducer
+from seqtrain.training.checkpoint import Checkpoint
+from seqtrain.training.settings import Settings, applying
+
+# A checkpoint only ever names a key of these tables: nothing is imported on its word.
+_ARCHITECTURES: dict[str, type[nn.Module]] = {"transducer": Transducer}
+_FRONT_ENDS = {"speech": Recognizer}
+
+
+def load(
+    source: str | Path, *, device: str | torch.device | None = None, model_class: type[nn.Module] | None = None
+) -> Recognizer:
+    """Open a run directory or a checkpoint file for inference, on the GPU if there is one.
+
+    `model_class` is needed for an architecture that is not built in.
+    """
+    checkpoint = Checkpoint.read(source)
+    model, tokenizer = restore(checkpoint, model_class)
+    # torch signals a missing driver or back end with several kinds of error.
+    with applying("device", RuntimeError, AssertionError):
+        model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return _FRONT_ENDS[checkpoint.config["task"]](model.eval(), tokenizer)
+
+
+def restore(checkpoint: Checkpoint, model_class: type[nn.Module] | None = None) -> tuple[Any, Tokenizer]:
+    tokenizer = Tokenizer.from_state(checkpoint.tokenizer)
+    model = build_model(checkpoint.config["model"], len(tokenizer), model_class)
+    model.load_state_dict(checkpoint.weights)
+    return model, tokenizer
+
+
+def build_model(settings: Settings, vocab_size: int, model_class: type[nn.Module] | None = None) -> nn.Module:
+    arguments = dict(settings)
+    architecture = arguments.pop("architecture")
+    model_class = model_class or _ARCHITECTURES.get(architecture)
+    if model_class is None:
+        raise InputError(
+            f"the architecture {architecture!r} is not built in ({', '.join(_ARCHITECTURES)}); "
+            "open such a checkpoint with seqtrain.load(source, model_class=...)"
+        )
+    with applying("model", RuntimeError, AssertionError):
+        return model_class(vocab_size, **arguments)

@@ -1,0 +1,49 @@
+"""AdamW with a linear warm-up and a cosine decay."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+from torch.optim import AdamW
+from torch.optim.lr_scheduler import LambdaLR
+
+
+@dataclass(frozen=True)
+class Optimization:
+    """The `optim` settings. See `conf/optim/adamw.yaml`."""
+
+    lr: float
+    betas: Sequence[float]
+    weight_decay: float
+    warmup_share: float
+    final_lr_share: float
+    average_decay: float
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "weight_decay", "warmup_share", "final_lr_share", "average_decay"):
+            value = getattr(self, name)
+            if not isinstance(value, int | float) or not 0 <= value <= 1:
+                raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
+        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError(f"betas must be two numbers in [0, 1), not {self.betas}")
+
+    def optimizer(self, model: nn.Module, *, fused: bool) -> AdamW:
+        """Only matrices and kernels decay: biases and the norms' gains do not."""
+        decaying: list[nn.Parameter] = []
+        others: list[nn.Parameter] = []
+        for name, parameter in model.named_parameters():
+            (decaying if parameter.ndim > 1 and not name.endswith("bias") else others).append(parameter)
+        groups = [{"params": decaying, "weight_decay": self.weight_decay}, {"params": others, "weight_decay": 0.0}]
+        return AdamW(groups, lr=self.lr, betas=(float(self.betas[0]), float(self.betas[1])), fused=fused)
+
+    def schedule(self, optimizer: AdamW, total_steps: int) -> LambdaLR:
+        warmup_steps = round(self.warmup_share * total_steps)
+
+        def lr_share(step: int) -> float:
+            if step < warmup_steps:
+                return (step + 1) / warmup_steps
+            progress = (step - warmup_steps) / max(1, total_steps - warmup_steps)
+            return self.final_lr_share + (1 - self.final_lr_share) * (1 + math.cos(math.pi * progress)) / 2
+
+        return LambdaLR(optimizer, lr_share)

@@ -1,0 +1,46 @@
+"""One progress bar for the whole run, on standard error."""
+
+import sys
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from tqdm import tqdm
+
+
+class StepProgress(ProgressBar):
+    """Counts optimizer steps, and leaves a line for each validation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._bar = tqdm(disable=True)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar = tqdm(
+            desc="training",
+            unit="step",
+            initial=trainer.global_step,
+            total=trainer.estimated_stepping_batches,
+            mininterval=0.2 if sys.stderr.isatty() else 10,  # a log file keeps every redraw
+            dynamic_ncols=True,
+        )
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.global_step % max(1, trainer.log_every_n_steps) == 0:
+            self._bar.set_postfix_str(_describe(trainer, "train/loss"), refresh=False)
+        self._bar.update(trainer.global_step - self._bar.n)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            tqdm.write(f"step {trainer.global_step}: {_describe(trainer, 'train/loss', 'val/')}", file=sys.stderr)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._bar.close()
+
+
+def _describe(trainer: Trainer, *prefixes: str) -> str:
+    metrics = trainer.callback_metrics
+    return ", ".join(f"{name} {value.item():.4f}" for name, value in metrics.items() if name.startswith(prefixes))

@@ -1,0 +1,110 @@
+"""The `train` and `evaluate` commands."""
+
+import logging
+import signal
+from pathlib import Path
+
+from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from seqtrain.data.errors import InputError
+from seqtrain.data.module import DataModule
+from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.training import checkpoint, run_directory
+from seqtrain.training.checkpoint import Checkpoint
+from seqtrain.training.checkpoint_writer import CheckpointWriter
+from seqtrain.training.loading import build_model, restore
+from seqtrain.training.settings import Settings, applying
+from seqtrain.training.speech_task import SpeechTask
+from seqtrain.training.task import Task
+from seqtrain.training.trainer import build_trainer
+
+log = logging.getLogger(__name__)
+
+_TASKS: dict[str, type[Task]] = {"speech": SpeechTask}
+
+
+def train(config: Settings) -> None:
+    """Train a new model, then score its best checkpoint on the held-out splits."""
+    run_dir = Path(config["run_dir"])
+    run_directory.check_unused(run_dir, config)
+    task = _new_task(config)
+    with applying("checkpoints"):
+        writer = CheckpointWriter(task, run_dir / checkpoint.FOLDER, **config["checkpoints"])
+    trainer = build_trainer(config["trainer"], config.get("logger"), [writer])
+    if trainer.max_steps < 1 and (trainer.max_epochs or 0) < 1:
+        raise InputError("the schedule needs an end: set a positive trainer.max_steps or trainer.max_epochs")
+    task.initialize_from_data()
+
+    run_directory.write_config(run_dir, config)
+    parameters = sum(parameter.numel() for parameter in task.model.parameters())
+    log.info(
+        f"{parameters / 1e6:.1f}M parameters, {len(task.tokenizer)} pieces, on {trainer.strategy.root_device} "
+        f"in {trainer.precision}; writing to {run_dir}"
+    )
+    try:
+        trainer.fit(task, datamodule=task.data)
+    except SIGTERMException:  # which would exit with status 0
+        raise SystemExit(128 + signal.SIGTERM) from None
+
+    best = Checkpoint.read(run_dir)
+    task.model.load_state_dict(best.weights)
+    log.info("Scoring the weights of step %d", best.step)
+    splits = _score(task, trainer, run_dir)
+    if splits:
+        print(f"\n{task.describe_results(splits[-1], run_dir)}")
+
+
+def evaluate(config: Settings) -> None:
+    """Score a checkpoint on `data.test`."""
+    saved = Checkpoint.read(config["checkpoint"])
+    task_class = _task_class(saved.config)
+    model, tokenizer = restore(saved)
+    with applying("data"):
+        data = task_class.data_class(**config["data"])
+    _require(data, "test")
+    task = task_class(model, tokenizer, data, saved.config)
+    trainer = build_trainer(config["trainer"])
+
+    run_dir = run_directory.first_unused(Path(config["run_dir"]), "evaluate")
+    run_directory.write_config(run_dir, config)
+    log.info("Writing to %s", run_dir)
+    _score(task, trainer, run_dir)
+
+
+def _task_class(config: Settings) -> type[Task]:
+    if config["task"] not in _TASKS:
+        raise InputError(f"task must be one of {', '.join(_TASKS)}, not {config['task']!r}")
+    return _TASKS[config["task"]]
+
+
+def _require(data: DataModule, split: str) -> None:
+    if split not in data.samplers:
+        raise InputError(f"data.{split} is empty: name the data with data.{split}=...")
+
+
+def _new_task(config: Settings) -> Task:
+    task_class = _task_class(config)
+    with applying("seed"):
+        seed_everything(int(config["seed"]), verbose=False)
+    with applying("data"):
+        data = task_class.data_class(**config["data"])
+    _require(data, "train")
+    with applying("tokenizer", RuntimeError):
+        tokenizer = Tokenizer.train(data.training_texts(), **config["tokenizer"])
+    return task_class(build_model(config["model"], len(tokenizer)), tokenizer, data, config)
+
+
+def _score(task: Task, trainer: Trainer, run_dir: Path) -> list[str]:
+    """Write and print the metrics of the held-out splits that there are, and return their names."""
+    metrics: dict[str, float] = {}
+    splits = []
+    for split, run_loop in (("val", trainer.validate), ("test", trainer.test)):
+        if split in task.data.samplers and (results := run_loop(task, datamodule=task.data, verbose=False)):
+            metrics.update(results[0])
+            task.write_results(split, run_dir)
+            splits.append(split)
+    run_directory.write_metrics(run_dir, metrics)
+    for name, value in metrics.items():
+        print(f"{name} {value:.4f}")
+    return splits
