@@ -1,0 +1,16 @@
+"""Fused CUDA and C++ operators for PyTorch. Importing compiles nothing: each builds on first use."""
+
+from seqtrain.ops.rnnt.alignment import rnnt_align, rnnt_joint_align, rnnt_lattice
+from seqtrain.ops.rnnt.joint import rnnt_joint_loss
+from seqtrain.ops.rnnt.loss import rnnt_loss
+from seqtrain.ops.rnnt.modules import RNNTJointLoss, RNNTLoss
+
+__all__ = [
+    "RNNTJointLoss",
+    "RNNTLoss",
+    "rnnt_align",
+    "rnnt_joint_align",
+    "rnnt_joint_loss",
+    "rnnt_lattice",
+    "rnnt_loss",
+]

@@ -1,0 +1,86 @@
+// Vectorised operations on one row of numbers.
+#pragma once
+
+#include <ATen/Parallel.h>
+#include <ATen/cpu/vec/vec.h>
+
+#include <vector>
+
+#include "portable.h"
+
+namespace seqtrain {
+
+using Scalar = ScalarAmong<c10::Half, c10::BFloat16>;
+using Vector = at::vec::Vectorized<Real>;
+
+// The `grain_size` at which a thread's share of rows is worth waking it for.
+inline int64_t rows_per_thread(int64_t row_cost) { return greater<int64_t>(1, 16384 / greater<int64_t>(row_cost, 1)); }
+
+// Calls body(offset, count) for each vector of a row; only the last may be short.
+template <typename Body>
+SEQTRAIN_INLINE void for_each_vector(int size, Body body) {
+  int offset = 0;
+  for (; offset + Vector::size() <= size; offset += Vector::size()) body(offset, Vector::size());
+  if (offset < size) body(offset, size - offset);
+}
+
+SEQTRAIN_INLINE Vector load_padded(const Real* source, int count, Real padding) {
+  return count == Vector::size() ? Vector::loadu(source) : Vector::set(padding, Vector::loadu(source, count), count);
+}
+
+template <typename Combine>
+SEQTRAIN_INLINE Real fold_lanes(const Vector& vector, Combine combine) {
+  Real lanes[Vector::size()];
+  vector.store(lanes);
+  for (int half = Vector::size() / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
+// For x <= 0. Tiny results become zero, because subnormal numbers slow down whatever reads them.
+SEQTRAIN_INLINE Vector flushed_exp(const Vector& x) {
+  const Vector floor(sizeof(Real) == 4 ? -50 : -500);
+  const Vector result = Vector::blendv(x, floor, x < floor).exp_u20();
+  return Vector::blendv(Vector::blendv(result, Vector(0), x < floor), x, x.isnan());
+}
+
+inline ExpSum<Real> exp_sum(const Real* row, int size) {
+  Vector peaks(-kInfinity), sums(0);
+  for_each_vector(size, [&](int offset, int count) {
+    peaks = at::vec::clamp_min(load_padded(row + offset, count, -kInfinity), peaks);
+  });
+  ExpSum<Real> total{fold_lanes(peaks, greater<Real>)};
+  const Vector shift(total.shift());
+  for_each_vector(size, [&](int offset, int count) {
+    sums = sums + flushed_exp(load_padded(row + offset, count, -kInfinity) - shift);
+  });
+  total.sum = fold_lanes(sums, std::plus<Real>());
+  return total;
+}
+
+// Lets a thread read and write rows of Scalars as Reals, with no copy when the two are one type.
+class RowBuffer {
+ public:
+  explicit RowBuffer(int size) : values_(kConverts ? size : 0) {}
+
+  const Real* read(const Scalar* row) {
+    if constexpr (!kConverts) return reinterpret_cast<const Real*>(row);
+    at::vec::convert(row, values_.data(), values_.size());
+    return values_.data();
+  }
+
+  // Calls fill(Real*) to produce the row.
+  template <typename Fill>
+  void write(Scalar* row, Fill fill) {
+    if constexpr (!kConverts) return fill(reinterpret_cast<Real*>(row));
+    fill(values_.data());
+    at::vec::convert(values_.data(), row, values_.size());
+  }
+
+ private:
+  static constexpr bool kConverts = !std::is_same_v<Scalar, Real>;
+  std::vector<Real> values_;
+};
+
+}  // namespace seqtrain

@@ -1,0 +1,72 @@
+// Ampere's asynchronous copies and warp matrix products by name.
+#pragma once
+
+#include "cuda/numbers.cuh"
+
+namespace seqtrain::ampere {
+
+// Copies 16 bytes to shared memory, or writes zeros there if the source does not exist.
+__device__ __forceinline__ void copy_vector(void* destination, const void* source, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(uint32_t(__cvta_generic_to_shared(destination))),
+               "l"(source), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kStillPending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
+}
+
+// Loads four 8 x 8 matrices of 16-bit elements. Lane 8i + r gives the address of row r of matrix i.
+template <bool kTransposed>
+__device__ __forceinline__ void load_matrices(uint32_t (&words)[4], const void* row) {
+  const auto address = uint32_t(__cvta_generic_to_shared(row));
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
+#define SEQTRAIN_MMA(shape, type)                                                                     \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                         \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                    \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// sums (16 x 8) += a (16 x k) * b (k x 8), where k elements fill 32 bytes. Float32 operands count as TF32.
+__device__ __forceinline__ void multiply(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (kDType == DType::bfloat16) {
+    SEQTRAIN_MMA("m16n8k16", "bf16");
+  } else if constexpr (kDType == DType::float16) {
+    SEQTRAIN_MMA("m16n8k16", "f16");
+  } else {
+    SEQTRAIN_MMA("m16n8k8", "tf32");
+  }
+}
+
+// sums (8 x 8) += a (8 x 4) * b (4 x 8)
+__device__ __forceinline__ void multiply(double* sums, double a, double b) {
+  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+      : "+d"(sums[0]), "+d"(sums[1])
+      : "d"(a), "d"(b));
+}
+
+// A float32 as its nearest TF32 number and the remainder.
+struct SplitFloat {
+  uint32_t high, low;
+
+  SplitFloat() = default;
+  __device__ __forceinline__ explicit SplitFloat(float value)
+      : high((__float_as_uint(value) + 0x1000) & 0xffffe000u), low(__float_as_uint(value - __uint_as_float(high))) {}
+};
+
+}  // namespace seqtrain::ampere

@@ -1,0 +1,167 @@
+// Hopper's asynchronous instructions by name: barriers, the tensor copy engine and warpgroup matrix products.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/numbers.cuh"
+
+namespace seqtrain::hopper {
+
+constexpr int kWarpgroup = 128;
+constexpr int kSwizzleColumns = 64;  // 16-bit elements in one 128-byte row of a tile in shared memory
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+__device__ __forceinline__ int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory");
+}
+
+// Makes this thread's ordinary writes to shared memory visible to the copy engine and the tensor cores.
+__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <int kRegisters>
+__device__ __forceinline__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// An mbarrier in shared memory.
+struct Barrier {
+  uint64_t state;
+
+  __device__ __forceinline__ uint32_t address() const { return shared_address(&state); }
+  __device__ __forceinline__ void initialise(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  __device__ __forceinline__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+  // Arrives at this barrier's twin in another block of the cluster.
+  __device__ __forceinline__ void arrive_in(int rank) {
+    asm volatile(
+        "{ .reg .b32 twin;\n mapa.shared::cluster.u32 twin, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()), "r"(rank)
+        : "memory");
+  }
+  __device__ __forceinline__ void wait(int parity) {
+    asm volatile(
+        "{ .reg .pred done;\n AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra AGAIN; }" ::"r"(address()), "r"(parity)
+        : "memory");
+  }
+};
+
+// Describes a row-major 16-bit matrix that is copied in swizzled boxes of `box_rows` x 64. Reads outside it give zero.
+inline CUtensorMap tensor_map(const void* data, int64_t rows, int64_t columns, int box_rows) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)}, row_bytes[] = {cuuint64_t(columns) * 2};
+  const cuuint32_t box[] = {kSwizzleColumns, cuuint32_t(box_rows)}, steps[] = {1, 1};
+  CUtensorMap map;
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), sizes, row_bytes, box,
+                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed: " + std::to_string(status));
+  return map;
+}
+
+__device__ __forceinline__ void copy_box(uint32_t destination, const CUtensorMap& map, int row, int column,
+                                         Barrier& full) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               ::"r"(destination), "l"(&map), "r"(column), "r"(row), "r"(full.address())
+               : "memory");
+}
+
+// Copies to the same place, and signals the same barrier, in each of the cluster's `blocks` blocks.
+__device__ __forceinline__ void multicast_box(uint32_t destination, const CUtensorMap& map, int row, int column,
+                                              Barrier& full, int blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;"
+      ::"r"(destination), "l"(&map), "r"(column), "r"(row), "r"(full.address()), "h"(uint16_t((1 << blocks) - 1))
+      : "memory");
+}
+
+// Describes an operand made of 128-byte swizzled rows. A transposed one continues, past 64 columns, in the box
+// `box_bytes` further on. Adding bytes / 16 to a descriptor moves its start.
+__device__ __forceinline__ uint64_t operand_descriptor(uint32_t address, uint32_t box_bytes) {
+  constexpr uint64_t kEightRows = 1024, kSwizzle128 = 1;
+  return (address & 0x3ffff) >> 4 | uint64_t(box_bytes >> 4) << 16 | kEightRows >> 4 << 32 | kSwizzle128 << 62;
+}
+
+__device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kStillPending>
+__device__ __forceinline__ void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillPending) : "memory");
+}
+
+// Keeps the compiler from moving uses of the accumulators across a wait.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+#define SEQTRAIN_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define SEQTRAIN_SUMS_16(i) SEQTRAIN_SUMS_4(i), SEQTRAIN_SUMS_4(i + 4), SEQTRAIN_SUMS_4(i + 8), SEQTRAIN_SUMS_4(i + 12)
+#define SEQTRAIN_SUMS_32(i) SEQTRAIN_SUMS_16(i), SEQTRAIN_SUMS_16(i + 16)
+#define SEQTRAIN_DECADE(d) \
+  "%" #d "0, %" #d "1, %" #d "2, %" #d "3, %" #d "4, %" #d "5, %" #d "6, %" #d "7, %" #d "8, %" #d "9, "
+#define SEQTRAIN_FIRST_60 \
+  SEQTRAIN_DECADE() SEQTRAIN_DECADE(1) SEQTRAIN_DECADE(2) SEQTRAIN_DECADE(3) SEQTRAIN_DECADE(4) SEQTRAIN_DECADE(5)
+#define SEQTRAIN_FIRST_90 SEQTRAIN_FIRST_60 SEQTRAIN_DECADE(6) SEQTRAIN_DECADE(7) SEQTRAIN_DECADE(8)
+#define SEQTRAIN_FIRST_120 SEQTRAIN_FIRST_90 SEQTRAIN_DECADE(9) SEQTRAIN_DECADE(10) SEQTRAIN_DECADE(11)
+#define SEQTRAIN_WGMMA_OF(type, width, registers, A, B, ADD, TRANSPOSED, ...)                                     \
+  asm volatile("{ .reg .pred add;\n setp.ne.b32 add, %" #ADD ", 0;\n"                                             \
+               "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type " {" registers "}, %" #A ", %" #B \
+               ", add, 1, 1, %" #TRANSPOSED ", %" #TRANSPOSED "; }"                                               \
+               : __VA_ARGS__                                                                                      \
+               : "l"(a), "l"(b), "r"(int(add)), "n"(int(kTransposed)))
+#define SEQTRAIN_WGMMA(...)                  \
+  if constexpr (kDType == DType::bfloat16) { \
+    SEQTRAIN_WGMMA_OF("bf16", __VA_ARGS__);  \
+  } else {                                   \
+    SEQTRAIN_WGMMA_OF("f16", __VA_ARGS__);   \
+  }
+
+// sums (64 x kWidth) = a (64 x 16) * b (16 x kWidth), plus sums if `add`. Operands run along the shared dimension
+// in memory unless kTransposed.
+template <int kWidth, bool kTransposed>
+__device__ __forceinline__ void multiply(float* sums, uint64_t a, uint64_t b, bool add) {
+  if constexpr (kWidth == 8) {
+    SEQTRAIN_WGMMA(8, "%0, %1, %2, %3", 4, 5, 6, 7, SEQTRAIN_SUMS_4(0))
+  } else if constexpr (kWidth == 128) {
+    SEQTRAIN_WGMMA(128, SEQTRAIN_FIRST_60 "%60, %61, %62, %63", 64, 65, 66, 67, SEQTRAIN_SUMS_32(0),
+                   SEQTRAIN_SUMS_32(32))
+  } else if constexpr (kWidth == 192) {
+    SEQTRAIN_WGMMA(192, SEQTRAIN_FIRST_90 "%90, %91, %92, %93, %94, %95", 96, 97, 98, 99, SEQTRAIN_SUMS_32(0),
+                   SEQTRAIN_SUMS_32(32), SEQTRAIN_SUMS_32(64))
+  } else if constexpr (kWidth == 256) {
+    SEQTRAIN_WGMMA(256, SEQTRAIN_FIRST_120 "%120, %121, %122, %123, %124, %125, %126, %127", 128, 129, 130, 131,
+                   SEQTRAIN_SUMS_32(0), SEQTRAIN_SUMS_32(32), SEQTRAIN_SUMS_32(64), SEQTRAIN_SUMS_32(96))
+  } else {
+    // 192 rows of an operand take the same room as three transposed boxes of 64 x 64.
+    multiply<192, kTransposed>(sums, a, b, add);
+    multiply<kWidth - 192, kTransposed>(sums + 96, a, b + 192 * 128 / 16, add);
+  }
+}
+
+}  // namespace seqtrain::hopper

@@ -1,0 +1,70 @@
+// The build's element type on the GPU, wide loads and stores of it, and sums across a warp.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "cuda/launch.cuh"
+
+namespace seqtrain {
+
+using Scalar = ScalarAmong<__half, __nv_bfloat16>;
+constexpr bool kHalfPrecision = sizeof(Scalar) == 2;
+constexpr int kVector = 16 / sizeof(Scalar);
+
+// Consecutive elements that move in as few instructions as their size allows.
+template <typename T, int kCount>
+struct alignas(lesser<size_t>(16, sizeof(T) * kCount)) Pack {
+  // Held as words, or the compiler would give each 16-bit element a register of its own.
+  using Word = std::conditional_t<sizeof(T) == 2, uint32_t, T>;
+  Word words[kCount * sizeof(T) / sizeof(Word)];
+
+  __device__ __forceinline__ static Pack load(const T* source) { return *reinterpret_cast<const Pack*>(source); }
+  __device__ __forceinline__ void store(T* destination) const { *reinterpret_cast<Pack*>(destination) = *this; }
+
+  __device__ __forceinline__ Real operator[](int i) const {
+    if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    } else if constexpr (std::is_same_v<T, __half>) {
+      return __half2float(__ushort_as_half(uint16_t(words[i / 2] >> 16 * (i % 2))));
+    } else {
+      return words[i];
+    }
+  }
+
+  // Rounds value(0), value(1) and so on to T.
+  template <typename Value>
+  __device__ __forceinline__ static Pack from(Value value) {
+    Pack result;
+#pragma unroll
+    for (int i = 0; i < int(sizeof(words) / sizeof(Word)); ++i) {
+      if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+        asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(result.words[i]) : "f"(value(2 * i)), "f"(value(2 * i + 1)));
+      } else if constexpr (std::is_same_v<T, __half>) {
+        asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(result.words[i]) : "f"(value(2 * i)), "f"(value(2 * i + 1)));
+      } else {
+        result.words[i] = value(i);
+      }
+    }
+    return result;
+  }
+};
+
+// Combines over each aligned group of `lanes` lanes, a power of two. Every lane gets its group's result.
+template <typename T, typename Combine>
+__device__ __forceinline__ T across_lanes(T value, int lanes, Combine combine) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+__device__ __forceinline__ Real sum_across(Real value, int lanes = kWarp) {
+  return across_lanes(value, lanes, [](Real a, Real b) { return a + b; });
+}
+
+__device__ __forceinline__ Real max_across(Real value, int lanes = kWarp) {
+  return across_lanes(value, lanes, [](Real a, Real b) { return fmax(a, b); });
+}
+
+}  // namespace seqtrain

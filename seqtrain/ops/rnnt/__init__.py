@@ -1,0 +1,1 @@
+"""The transducer (RNN-T and TDT) losses and alignments."""

@@ -1,0 +1,210 @@
+// What becomes of each of the joint's four matrix products, straight from the accumulators (see product.cuh).
+//
+// In a product per cell, the rows of `b` are stored shuffled within each 32, so that a lane's scattered columns are
+// runs of 8 real ones, which it can load and store as vectors.
+#pragma once
+
+#include "hidden.cuh"
+#include "product.cuh"
+
+namespace seqtrain::rnnt {
+namespace {
+
+constexpr int kRun = 8;
+constexpr int kShuffled = 4 * kRun;
+constexpr int kWidestTile = 320;
+
+// Which real column the tensor cores' column holds. The mapping is its own inverse.
+__device__ __forceinline__ int shuffled(int column) { return column & ~30 | (column & 6) << 2 | (column & 24) >> 2; }
+
+__device__ __forceinline__ int first_column(const Tile& tile, int run) {
+  return tile.column + run * kShuffled + threadIdx.x % 4 * kRun;
+}
+
+// Where element i of a run is among the sums of the lane's row r.
+__device__ __forceinline__ constexpr int slot(int run, int r, int i) { return 16 * run + i / 2 * 4 + 2 * r + i % 2; }
+
+// The logits' softmax over one tile, and the few products that the lattice needs singly.
+struct SoftmaxParts {
+  static constexpr bool kOverCells = false;
+  static constexpr int kMaxWidth = 256;
+  enum Pick { kBlank, kLabel, kDuration };
+
+  int tokens, durations, blank, capacity;
+  const Row* rows;
+  const Real* token_bias;  // -inf past the last token
+  ExpSum<Real>* parts;     // (column tiles, capacity)
+  Real* picks;             // (kDuration + durations, capacity), without the bias
+
+  struct State {
+    int labels[2];
+  };
+  __device__ __forceinline__ State prepare(int row) const { return {{rows[row].label, rows[row + 8].label}}; }
+
+  template <int kWidth>
+  __device__ __forceinline__ void finish(State state, const Tile& tile, int row, Real (&sums)[kWidth / 2], Real (&)[4]) const {
+    constexpr int kRuns = kWidth / kShuffled;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) pick<kWidth>(tile, sums, r, state.labels[r], picks + kLabel * capacity + row + 8 * r);
+    // The blank, then the durations; most tiles hold neither.
+#pragma unroll 1
+    for (int k = -1; k < durations; ++k) {
+      const int column = k < 0 ? blank : tokens + k;
+      if (unsigned(column - tile.column) >= kWidth) continue;
+      Real* destination = picks + (k < 0 ? kBlank : kDuration + k) * capacity + row;
+#pragma unroll
+      for (int r = 0; r < 2; ++r) pick<kWidth>(tile, sums, r, column, destination + 8 * r);
+    }
+
+    Real peaks[2] = {-kInfinity, -kInfinity};
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const auto bias = Pack<Real, kRun>::load(token_bias + first_column(tile, run));
+#pragma unroll
+      for (int i = 0; i < 2 * kRun; ++i) peaks[i % 2] = fmax(peaks[i % 2], sums[slot(run, i % 2, i / 2)] += bias[i / 2]);
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      ExpSum<Real> part{max_across(peaks[r], 4)};
+      Real chains[2] = {};
+#pragma unroll
+      for (int i = 0; i < kRuns * kRun; ++i) chains[i % 2] += exponential(sums[slot(i / kRun, r, i % kRun)] - part.shift());
+      part.sum = sum_across(chains[0] + chains[1], 4);
+      if (threadIdx.x % 4 == 0) parts[int64_t(tile.column_index) * capacity + row + 8 * r] = part;
+    }
+  }
+
+ private:
+  // Registers cannot be indexed at run time, so this selects the run first and then the element.
+  template <int kWidth>
+  __device__ __forceinline__ static void pick(const Tile& tile, const Real (&sums)[kWidth / 2], int r, int column,
+                                              Real* destination) {
+    const int offset = column - first_column(tile, 0);
+    if (unsigned(offset) >= kWidth || offset % kShuffled >= kRun) return;
+    Real result = 0;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      Real candidate = sums[slot(0, r, i)];
+#pragma unroll
+      for (int run = 1; run < kWidth / kShuffled; ++run) candidate = offset / kShuffled == run ? sums[slot(run, r, i)] : candidate;
+      result = offset % kShuffled == i ? candidate : result;
+    }
+    *destination = result;
+  }
+};
+
+// Recomputed logits to their gradient.
+struct LogitGradient {
+  static constexpr bool kOverCells = false;
+  static constexpr int kMaxWidth = 256;
+
+  Batch batch;
+  Upstream upstream;
+  const Row* rows;
+  const Real* token_bias;
+  Scalar* d_logits;
+  int stride;
+
+  struct State {
+    Row rows[2];
+  };
+  __device__ __forceinline__ State prepare(int row) const { return {{rows[row], rows[row + 8]}}; }
+
+  template <int kWidth>
+  __device__ __forceinline__ void finish(const State& state, const Tile& tile, int row, Real (&sums)[kWidth / 2],
+                                         Real (&)[4]) const {
+    // Each of a row's four lanes fetches one of the four values that its two rows are given outright.
+    const int q = threadIdx.x % 4;
+    const Row own = q / 2 ? state.rows[1] : state.rows[0];
+    const Real* record = upstream.record(batch, batch.cell(own.item, own.t, own.u));
+    Scalar* own_row = d_logits + int64_t(row + q / 2 * 8) * stride;
+    const auto in_tile = [&](int column) { return own.item >= 0 && unsigned(column - tile.column) < kWidth; };
+    const int given_column = q % 2 ? own.label : batch.blank;
+    const Real given = in_tile(given_column) ? record[q % 2 ? CellGradient::kLabel : CellGradient::kBlank] : 0;
+
+#pragma unroll
+    for (int run = 0; run < kWidth / kShuffled; ++run) {
+      const int column = first_column(tile, run);
+      const auto bias = Pack<Real, kRun>::load(token_bias + column);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const Row& cell = state.rows[r];
+        const auto values = Pack<Scalar, kRun>::from([&](int i) {
+          // A NaN that fmin drops still reaches every gradient through the given columns.
+          return cell.scale * fmin(cell.weight * exponential(sums[slot(run, r, i)] + bias[i] - cell.shift), upstream.clamp);
+        });
+        if (column < stride) values.store(d_logits + int64_t(row + 8 * r) * stride + column);
+      }
+    }
+
+    __syncwarp();
+    if (in_tile(given_column)) own_row[given_column] = Scalar(own.scale * upstream.bounded(given));
+    for (int k = q % 2; k < batch.durations; k += 2) {
+      if (!in_tile(batch.tokens + k)) continue;
+      own_row[batch.tokens + k] = Scalar(own.scale * upstream.bounded(record[CellGradient::kDuration + k]));
+    }
+  }
+};
+
+struct HiddenGradient {
+  static constexpr bool kOverCells = false;
+  static constexpr int kMaxWidth = kWidestTile;
+
+  Scalar* d_hidden;
+  int hidden;
+  Real scale;
+
+  __device__ __forceinline__ int prepare(int) const { return 0; }
+
+  template <int kWidth>
+  __device__ __forceinline__ void finish(int, const Tile& tile, int row, Real (&sums)[kWidth / 2], Real (&)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kWidth / kShuffled; ++i) {
+      const int run = i / 2, r = i % 2, column = first_column(tile, run);
+      const auto values = Pack<Scalar, kRun>::from([&](int j) { return scale * sums[slot(run, r, j)]; });
+      if (column < hidden) values.store(d_hidden + int64_t(row + 8 * r) * hidden + column);
+    }
+  }
+};
+
+// Adds into a buffer for each split. An address has one writer per launch, so the atomics are repeatable; they
+// serve only to spare the wait for a load.
+struct ParameterGradient {
+  static constexpr bool kOverCells = true;
+  static constexpr int kMaxWidth = kWidestTile;
+
+  Real* d_weight;  // (splits, columns, hidden)
+  Real* d_bias;    // (splits, columns)
+  int columns, hidden;
+
+  __device__ __forceinline__ int prepare(int) const { return 0; }
+
+  template <int kWidth>
+  __device__ __forceinline__ void finish(int, const Tile& tile, int row, Real (&sums)[kWidth / 2], Real (&column_sums)[4]) const {
+    const int first = tile.column + threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (row + 8 * r >= columns) break;
+      const int64_t output_row = int64_t(tile.split) * columns + row + 8 * r;
+      if (first == 0) atomicAdd(d_bias + output_row, column_sums[2 * r]);
+#pragma unroll
+      for (int j = 0; j < kWidth / 8; ++j) {
+        if (first + 8 * j < hidden) add_pair(d_weight + output_row * hidden + first + 8 * j, &sums[4 * j + 2 * r]);
+      }
+    }
+  }
+
+ private:
+  template <typename T>
+  __device__ __forceinline__ static void add_pair(T* destination, const T* pair) {
+    if constexpr (SEQTRAIN_CUDA_ARCH >= 90 && std::is_same_v<T, float>) {
+      asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(destination), "f"(pair[0]), "f"(pair[1]));
+    } else {
+      atomicAdd(destination, pair[0]);
+      atomicAdd(destination + 1, pair[1]);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace seqtrain::rnnt

@@ -1,0 +1,136 @@
+// hidden = dropout(activation(encoder[t] + predictor[u])) for a chunk's cells, one row each.
+// A block looks up 64 rows' cells; then each thread keeps one 16-byte column and walks down the rows.
+#pragma once
+
+#include "cell_list.cuh"
+
+namespace seqtrain::rnnt {
+namespace {
+
+// What the matrix kernels need to know about a row, in one place so that they can fetch it early.
+struct alignas(16) Row {
+  int item, t, u, label;      // item is -1 in the rows that fill up a chunk
+  Real shift, weight, scale;  // backward only: the row's gradient is scale * weight * exp(logit - shift)
+};
+
+template <bool kRelu>
+__device__ __forceinline__ Real activation(Real x) {
+  if constexpr (kRelu) return greater(x, Real(0));
+  if constexpr (!kHalfPrecision) return tanh(x);
+  // Good to 2^-11, which is as fine as the result is rounded to.
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(float(x)));
+  return result;
+}
+
+template <bool kRelu>
+__device__ __forceinline__ Real through_activation(Real gradient, Real x) {
+  if constexpr (kRelu) return x > 0 ? gradient : 0;
+  const Real output = activation<false>(x);
+  return gradient * (1 - output * output);
+}
+
+// The dropout mask of kUnits consecutive hidden units, in any cell.
+template <bool kDropout, int kUnits>
+struct UnitMask {
+  uint32_t pair_keys[kUnits / 2], drop_below;
+
+  __device__ UnitMask(const Joint& joint, const DropoutKeys& keys, int first_unit) : drop_below(joint.drop_below) {
+#pragma unroll
+    for (int i = 0; i < kUnits / 2; ++i) pair_keys[i] = keys.pair(first_unit / 2 + i);
+  }
+  __device__ __forceinline__ Real operator()(Real value, uint32_t cell_key, int unit) const {
+    return !kDropout || DropoutKeys::keeps(cell_key, pair_keys[unit / 2], unit, drop_below) ? value : 0;
+  }
+};
+
+// Calls body(relu, dropout) with compile-time flags.
+template <typename Body>
+void with_joint_kind(const Joint& joint, Body body) {
+  with_constant(joint.relu, [&](auto relu) { with_constant(joint.seed, [&](auto dropout) { body(relu, dropout); }); });
+}
+
+constexpr int kHiddenRows = 64;
+constexpr int kHiddenThreads = 256;
+
+// `unit` divides the upstream gradient; it and `upstream` are used only if `unit` is not null.
+template <bool kRelu, bool kDropout>
+__global__ void __launch_bounds__(kHiddenThreads)
+    hidden_kernel(Batch batch, Joint joint, CellList list, Chunk chunk, Upstream upstream, const Real* unit, Row* rows,
+                  Scalar* __restrict__ hidden) {
+  using Vector = Pack<Scalar, kVector>;
+  struct alignas(16) Source {
+    int frame, position;
+    uint32_t key;
+  };
+  __shared__ Source sources[kHiddenRows];
+  await_previous_kernel();
+  const int first_row = blockIdx.x * kHiddenRows, count = chunk.rows();
+  if (first_row >= round_up(count, Chunk::kAlignment)) return;
+  const DropoutKeys keys(kDropout ? joint.seed : nullptr);
+
+  if (const int index = threadIdx.y * blockDim.x + threadIdx.x; index < kHiddenRows) {
+    Row row{-1, 0, 0, -1, kInfinity, 0, 0};
+    if (first_row + index < count) {
+      const int64_t number = chunk.first + first_row + index;
+      const int frame = list.frame_holding(number);
+      row.item = frame / batch.frames;
+      row.t = frame % batch.frames;
+      row.u = list.spans[frame].begin + int(number - list.starts[frame]);
+      row.label = batch.label_at(row.item, row.u);
+      if (unit) {
+        const Real* record = upstream.record(batch, batch.cell(row.item, row.t, row.u));
+        row.shift = record[CellGradient::kShift];
+        row.weight = record[CellGradient::kWeight];
+        row.scale = upstream.scale(row.item) / *unit;
+      }
+      sources[index] = {row.item / batch.hypotheses * batch.frames + row.t, row.item * batch.positions + row.u,
+                        keys.frame(row.item, row.t) ^ keys.position(row.item, row.u)};
+    }
+    rows[first_row + index] = row;
+  }
+  __syncthreads();
+
+  const int real_rows = clamped(count - first_row, 0, kHiddenRows);
+  for (int column = threadIdx.x * kVector; column < joint.hidden; column += blockDim.x * kVector) {
+    const UnitMask<kDropout, kVector> mask(joint, keys, column);
+    const Scalar* encoder = static_cast<const Scalar*>(joint.encoder) + column;
+    const Scalar* predictor = static_cast<const Scalar*>(joint.predictor) + column;
+    Scalar* output = hidden + int64_t(first_row) * joint.hidden + column;
+    constexpr int kInFlight = 4;
+    for (int first = threadIdx.y; first < real_rows; first += kInFlight * blockDim.y) {
+      Vector frames[kInFlight], positions[kInFlight];
+      uint32_t cell_keys[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const Source source = sources[lesser<int>(first + i * blockDim.y, real_rows - 1)];
+        frames[i] = Vector::load(encoder + int64_t(source.frame) * joint.hidden);
+        positions[i] = Vector::load(predictor + int64_t(source.position) * joint.hidden);
+        cell_keys[i] = source.key;
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int row = first + i * blockDim.y;
+        if (row >= real_rows) break;
+        Vector::from([&](int j) {
+          const Real value = activation<kRelu>(frames[i][j] + positions[i][j]);
+          return mask(kDropout ? value * joint.keep_scale : value, cell_keys[i], j);
+        }).store(output + row * joint.hidden);
+      }
+    }
+    for (int row = real_rows + threadIdx.y; row < kHiddenRows; row += blockDim.y) Vector{}.store(output + row * joint.hidden);
+  }
+}
+
+void compute_hidden(Context& context, const Batch& batch, const Joint& joint, const CellList& list, Chunk chunk,
+                    const Upstream& upstream, const Real* unit, Row* rows, Scalar* hidden) {
+  const int vectors = joint.hidden / kVector, across = ceil_div(vectors, ceil_div(vectors, kHiddenThreads));
+  const Grid grid{chunk.capacity / kHiddenRows, dim3(across, kHiddenThreads / across)};
+  with_joint_kind(joint, [&](auto relu, auto dropout) {
+    launch(context, hidden_kernel<decltype(relu)::value, decltype(dropout)::value>, grid, batch, joint, list, chunk,
+           upstream, unit, rows, hidden);
+  });
+}
+
+}  // namespace
+}  // namespace seqtrain::rnnt

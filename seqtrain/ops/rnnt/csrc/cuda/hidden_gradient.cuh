@@ -1,0 +1,188 @@
+// Takes a chunk's gradient of `hidden` back through dropout and activation, to g(t, u), and sums it both ways:
+//
+//   d_encoder[t] += sum over u of g(t, u)        d_predictor[u] += sum over t of g(t, u)
+//
+// A block owns 8 frames by 128 units and reads their rows once, its warps taking positions in turn. It finishes the
+// first sum, and leaves its share of the second in place of the first row that it read for that position. A warp
+// per position then collects those. Every sum has one owner and a fixed order, so results repeat bit for bit.
+#pragma once
+
+#include "hidden.cuh"
+
+namespace seqtrain::rnnt {
+namespace {
+
+constexpr int kGroupFrames = 8;
+constexpr int kLaneUnits = 4;
+constexpr int kSliceUnits = kWarp * kLaneUnits;
+constexpr int kSumWarps = 4;
+using LaneScalars = Pack<Scalar, kLaneUnits>;
+using LaneReals = Pack<Real, kLaneUnits>;
+
+// The positions of one frame that lie in the chunk. Position u is in row `origin + u`.
+struct FrameRows {
+  int begin = 0, end = 0, origin = 0;
+
+  FrameRows() = default;
+  __device__ FrameRows(const Batch& batch, const CellList& list, int64_t first, int count, int item, int t) {
+    if (t >= batch.frames) return;
+    const Span span = list.spans[item * batch.frames + t];
+    const int64_t wide_origin = list.starts[item * batch.frames + t] - first - span.begin;
+    const int64_t low = greater<int64_t>(span.begin, -wide_origin), high = lesser<int64_t>(span.end, count - wide_origin);
+    if (low < high) begin = int(low), end = int(high), origin = int(wide_origin);
+  }
+
+  __device__ bool holds(int u) const { return begin <= u && u < end; }
+  __device__ FrameRows in_lane(int lane) const {
+    FrameRows result;
+    result.begin = __shfl_sync(kAllLanes, begin, lane);
+    result.end = __shfl_sync(kAllLanes, end, lane);
+    result.origin = __shfl_sync(kAllLanes, origin, lane);
+    return result;
+  }
+};
+
+__device__ __forceinline__ void add_to(Real* destination, const Real (&sums)[kLaneUnits]) {
+  const LaneReals before = LaneReals::load(destination);
+  LaneReals::from([&](int j) { return before[j] + sums[j]; }).store(destination);
+}
+
+template <bool kRelu, bool kDropout>
+__global__ void __launch_bounds__(kSumWarps* kWarp)
+    frame_sum_kernel(Batch batch, Joint joint, CellList list, Chunk chunk, const Row* rows, Scalar* d_hidden,
+                     Real* d_encoder) {
+  __shared__ LaneReals warp_sums[kSumWarps][kGroupFrames][kWarp];
+  await_previous_kernel();
+  const int count = chunk.rows();
+  if (count == 0) return;
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const int groups = ceil_div(batch.frames, kGroupFrames), slices = ceil_div(joint.hidden, kSliceUnits);
+  // With one hypothesis the rows are in order of frame, which narrows the groups to visit at both ends.
+  const auto group_of = [&](const Row& row, int otherwise) {
+    return row.item / batch.hypotheses * groups + (batch.hypotheses == 1 ? row.t / kGroupFrames : otherwise);
+  };
+  const int first_group = group_of(rows[0], 0), tasks = (group_of(rows[count - 1], groups - 1) + 1 - first_group) * slices;
+  const DropoutKeys keys(kDropout ? joint.seed : nullptr);
+
+  for (int task = blockIdx.x; task < tasks; task += gridDim.x) {
+    const int group = first_group + task / slices, utterance = group / groups, first_t = group % groups * kGroupFrames;
+    const int own_column = task % slices * kSliceUnits + lane * kLaneUnits;
+    const bool owns = own_column < joint.hidden;
+    const int column = owns ? own_column : 0;
+    const int64_t first_frame = int64_t(utterance) * batch.frames + first_t;
+    const UnitMask<kDropout, kLaneUnits> mask(joint, keys, column);
+    Real sums[kGroupFrames][kLaneUnits] = {};
+    bool any = false;
+
+    for (int item = utterance * batch.hypotheses; item < (utterance + 1) * batch.hypotheses; ++item) {
+      const FrameRows own(batch, list, chunk.first, count, item, first_t + lane % kGroupFrames);
+      const int end = __reduce_max_sync(kAllLanes, own.end);
+      if (end == 0) continue;
+      any = true;
+      const int begin = __reduce_min_sync(kAllLanes, own.end ? own.begin : end);
+      const uint32_t own_key = keys.frame(item, first_t + lane % kGroupFrames);
+      FrameRows frames[kGroupFrames];
+      uint32_t frame_keys[kGroupFrames];
+      LaneScalars encoded[kGroupFrames] = {};
+#pragma unroll
+      for (int f = 0; f < kGroupFrames; ++f) {
+        frames[f] = own.in_lane(f);
+        frame_keys[f] = kDropout ? __shfl_sync(kAllLanes, own_key, f) : 0;
+        const Scalar* encoder = static_cast<const Scalar*>(joint.encoder) + (first_frame + f) * joint.hidden;
+        if (frames[f].end) encoded[f] = LaneScalars::load(encoder + column);
+      }
+
+      for (int u = begin + warp; owns && u < end; u += kSumWarps) {
+        const Scalar* predictor = static_cast<const Scalar*>(joint.predictor);
+        const LaneScalars predicted = LaneScalars::load(predictor + (int64_t(item) * batch.positions + u) * joint.hidden + column);
+        LaneScalars incoming[kGroupFrames] = {};
+        int first_row = -1;
+#pragma unroll
+        for (int f = kGroupFrames - 1; f >= 0; --f) {
+          if (!frames[f].holds(u)) continue;
+          first_row = frames[f].origin + u;
+          incoming[f] = LaneScalars::load(d_hidden + int64_t(first_row) * joint.hidden + column);
+        }
+        if (first_row < 0) continue;
+        const uint32_t position_key = keys.position(item, u);
+        Real share[kLaneUnits] = {};
+#pragma unroll
+        for (int f = 0; f < kGroupFrames; ++f) {
+#pragma unroll
+          for (int j = 0; j < kLaneUnits; ++j) {
+            const Real kept = mask(incoming[f][j], frame_keys[f] ^ position_key, j);
+            const Real term = through_activation<kRelu>(kept, encoded[f][j] + predicted[j]);
+            sums[f][j] += term;
+            share[j] += term;
+          }
+        }
+        LaneScalars::from([&](int j) { return share[j]; }).store(d_hidden + int64_t(first_row) * joint.hidden + column);
+      }
+    }
+
+    if (!any) continue;
+#pragma unroll
+    for (int f = 0; f < kGroupFrames; ++f) warp_sums[warp][f][lane] = LaneReals::from([&](int j) { return sums[f][j]; });
+    __syncthreads();
+    for (int f = warp; owns && f < kGroupFrames && first_t + f < batch.frames; f += kSumWarps) {
+      Real total[kLaneUnits] = {};
+#pragma unroll
+      for (int other = 0; other < kSumWarps; ++other) {
+        const LaneReals part = warp_sums[other][f][lane];
+#pragma unroll
+        for (int j = 0; j < kLaneUnits; ++j) total[j] += part[j];
+      }
+      add_to(d_encoder + (first_frame + f) * joint.hidden + column, total);
+    }
+    __syncthreads();
+  }
+}
+
+__global__ void __launch_bounds__(kSumWarps* kWarp)
+    position_sum_kernel(Batch batch, int hidden, CellList list, Chunk chunk, const Row* rows, const Scalar* d_hidden,
+                        Real* d_predictor) {
+  constexpr int kGroupsAtOnce = kWarp / kGroupFrames;
+  await_previous_kernel();
+  const int count = chunk.rows();
+  if (count == 0) return;
+  const int lane = threadIdx.x % kWarp, slices = ceil_div(hidden, kSliceUnits);
+  const Row first = rows[0], last = rows[count - 1];
+  const int64_t tasks = int64_t(last.item + 1 - first.item) * batch.positions * slices;
+
+  for (int64_t task = blockIdx.x * kSumWarps + threadIdx.x / kWarp; task < tasks; task += gridDim.x * kSumWarps) {
+    const int position = int(task / slices), item = first.item + position / batch.positions, u = position % batch.positions;
+    if (u > batch.labels_of(item)) continue;
+    const int column = int(task % slices) * kSliceUnits + lane * kLaneUnits;
+    const int end_t = item == last.item ? last.t + 1 : batch.frames_of(item);
+    Real sums[kLaneUnits] = {};
+    for (int t = item == first.item ? first.t / kWarp * kWarp : 0; t < end_t; t += kWarp) {
+      const FrameRows own(batch, list, chunk.first, count, item, t + lane);
+      const unsigned holders = __ballot_sync(kAllLanes, own.holds(u));
+      if (holders == 0) continue;
+      LaneScalars shares[kGroupsAtOnce] = {};
+#pragma unroll
+      for (int g = 0; g < kGroupsAtOnce; ++g) {
+        const unsigned in_group = holders & ((1u << kGroupFrames) - 1) << g * kGroupFrames;
+        const int row = __shfl_sync(kAllLanes, own.origin, __ffs(in_group) - 1) + u;
+        if (in_group && column < hidden) shares[g] = LaneScalars::load(d_hidden + int64_t(row) * hidden + column);
+      }
+#pragma unroll
+      for (int i = 0; i < kGroupsAtOnce * kLaneUnits; ++i) sums[i % kLaneUnits] += shares[i / kLaneUnits][i % kLaneUnits];
+    }
+    if (column < hidden) add_to(d_predictor + (int64_t(item) * batch.positions + u) * hidden + column, sums);
+  }
+}
+
+// Destroys `d_hidden`. The sums lack dropout's scale.
+void sum_hidden_gradient(Context& context, const Batch& batch, const Joint& joint, const CellList& list, Chunk chunk,
+                         const Row* rows, Scalar* d_hidden, Real* d_encoder, Real* d_predictor) {
+  const Grid grid{multiprocessors() * 16, kSumWarps * kWarp};
+  with_joint_kind(joint, [&](auto relu, auto dropout) {
+    launch(context, frame_sum_kernel<decltype(relu)::value, decltype(dropout)::value>, grid, batch, joint, list, chunk,
+           rows, d_hidden, d_encoder);
+  });
+  launch(context, position_sum_kernel, grid, batch, joint.hidden, list, chunk, rows, d_hidden, d_predictor);
+}
+
+}  // namespace
+}  // namespace seqtrain::rnnt
