@@ -15,7 +15,7 @@ data:
   cache_seconds: 1200
 
 tokenizer:
-  kind: word
+  kind: char
 
 model:
   features:
@@ -26,8 +26,7 @@ model:
     time_width: 10
   encoder:
     dropout: 0.0
-  predictor:
-    context: 1
+  ctc_weight: 1.0
 
 optim:
   lr: 3.0e-3

@@ -3,14 +3,15 @@ defaults:
   - _self_
 
 encoder:
-  dim: 96
-  layers: 3
+  dim: 64
+  layers: 2
   heads: 4
   feed_forward_dim: 256
-  subsampling: 8
-  subsampling_channels: 32
-  conv_kernel: 9
+  subsampling: 4
+  subsampling_channels: 16
+  conv_kernel: 15
+  conv_norm: batch
 predictor:
   dim: 32
 joint:
-  dim: 96
+  dim: 64

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
@@ -28,8 +29,8 @@ class DataModule(LightningDataModule, ABC):
     def train_dataloader(self) -> DataLoader[Any]:
         return self._loader("train")
 
-    def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
-        return self._loader("val") if "val" in self.datasets else []
+    def val_dataloader(self) -> DataLoader[Any]:
+        return self._loader("val")
 
     def test_dataloader(self) -> DataLoader[Any]:
         return self._loader("test")
@@ -46,6 +47,7 @@ class DataModule(LightningDataModule, ABC):
             sampler=self.samplers[split],  # Lightning's set_epoch would never reach a batch_sampler
             batch_size=None,
             num_workers=workers,
+            generator=torch.Generator(),  # or each pass draws from the generator that dropout uses
             persistent_workers=workers > 0,
             pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
         )

@@ -43,7 +43,7 @@ class SpeechDataset(Dataset[SpeechBatch]):
         cache_seconds: float = 0.0,
     ) -> None:
         if not speeds or not all(0.5 <= speed <= 2 for speed in speeds):
-            raise InputError(f"speeds must be a list of factors from 0.5 to 2, such as [0.9,1.0,1.1], not {speeds}")
+            raise InputError(f"data.speeds must be factors from 0.5 to 2, such as [0.9,1.0,1.1], not {speeds}")
         self.utterances, self.tokenizer, self.sample_rate = utterances, tokenizer, sample_rate
         self._speed_percents = [round(100 * speed) for speed in speeds]  # a simple ratio keeps the filter short
         self._gain_db = abs(gain_db)

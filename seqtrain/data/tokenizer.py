@@ -22,13 +22,13 @@ class Tokenizer:
     def train(cls, texts: Sequence[str], kind: str, vocab_size: int) -> "Tokenizer":
         """Learn at most `vocab_size` pieces. `char` takes every character, however many there are."""
         if kind not in _KINDS:
-            raise InputError(f"kind must be one of {', '.join(_KINDS)}, not {kind!r}")
+            raise InputError(f"tokenizer.kind must be one of {', '.join(_KINDS)}, not {kind!r}")
         characters = {character for text in texts for character in text} - {" "}
         if not characters:
             raise InputError("every training transcript is empty")
         alphabet_size = len(characters) + 2  # with the word boundary and the unknown piece
         if kind in ("bpe", "unigram") and vocab_size < alphabet_size:
-            raise InputError(f"vocab_size is {vocab_size}, but the characters of the text alone need {alphabet_size}")
+            raise InputError(f"tokenizer.vocab_size is {vocab_size}, but the characters alone need {alphabet_size}")
         model = io.BytesIO()
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(texts),

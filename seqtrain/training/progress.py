@@ -7,6 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from seqtrain.training.task import is_logged
+
 
 class StepProgress(ProgressBar):
     """Counts optimizer steps, and leaves a line for each validation."""
@@ -26,7 +28,7 @@ class StepProgress(ProgressBar):
         )
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.global_step % max(1, trainer.log_every_n_steps) == 0:
+        if is_logged(trainer, trainer.global_step):
             self._bar.set_postfix_str(_describe(trainer, "train/loss"), refresh=False)
         self._bar.update(trainer.global_step - self._bar.n)
 

@@ -28,12 +28,14 @@ def train(config: Settings) -> None:
     """Train a new model, then score its best checkpoint on the held-out splits."""
     run_dir = Path(config["run_dir"])
     run_directory.check_unused(run_dir, config)
-    task = _new_task(config)
+    task = new_task(config)
     with applying("checkpoints"):
         writer = CheckpointWriter(task, run_dir / checkpoint.FOLDER, **config["checkpoints"])
     trainer = build_trainer(config["trainer"], config.get("logger"), [writer])
     if trainer.max_steps < 1 and (trainer.max_epochs or 0) < 1:
         raise InputError("the schedule needs an end: set a positive trainer.max_steps or trainer.max_epochs")
+    if "val" not in task.data.samplers:
+        trainer.limit_val_batches = 0
     task.initialize_from_data()
 
     run_directory.write_config(run_dir, config)
@@ -83,7 +85,7 @@ def _require(data: DataModule, split: str) -> None:
         raise InputError(f"data.{split} is empty: name the data with data.{split}=...")
 
 
-def _new_task(config: Settings) -> Task:
+def new_task(config: Settings) -> Task:
     task_class = _task_class(config)
     with applying("seed"):
         seed_everything(int(config["seed"]), verbose=False)

@@ -12,9 +12,10 @@ Settings = dict[str, Any]
 @contextmanager
 def applying(section: str, *errors: type[Exception]) -> Iterator[None]:
     """Report a constructor's complaint about its arguments, or any of `errors`, as a mistake in that section."""
+    complaints: tuple[type[Exception], ...] = (TypeError, ValueError, *errors)
     try:
         yield
     except InputError:
         raise
-    except (TypeError, ValueError, *errors) as error:
+    except complaints as error:
         raise InputError(f"in the {section} settings: {error}") from error

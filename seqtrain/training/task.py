@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -18,6 +18,11 @@ from seqtrain.training.averaging import WeightAverage
 from seqtrain.training.checkpoint import Checkpoint
 from seqtrain.training.optimization import Optimization
 from seqtrain.training.settings import Settings, applying
+
+
+def is_logged(trainer: Trainer, step: int) -> bool:
+    interval = trainer.log_every_n_steps  # type: ignore[attr-defined]  # set by a connector
+    return interval > 0 and step % interval == 0
 
 
 class Task(LightningModule, ABC):
@@ -84,20 +89,20 @@ class Task(LightningModule, ABC):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         costs, tokens = self.costs(batch)
         # Logging reads values back from the device, so it happens only on the steps that are written.
-        if (self.global_step + 1) % max(1, self.trainer.log_every_n_steps) == 0:
+        if is_logged(self.trainer, self.global_step + 1):
             self.log_dict({f"train/{name}": cost.detach() / tokens for name, cost in costs.items()}, batch_size=1)
             self.log("train/lr", self.trainer.optimizers[0].param_groups[0]["lr"], batch_size=1)
         return costs["loss"] / tokens
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
+        finished_steps = self.global_step + 1  # Lightning counts the step once this returns
         if self._average:
-            self._average.update(self.global_step)
-        if self.global_step >= self._total_steps:
+            self._average.update(finished_steps)
+        if finished_steps >= self._total_steps:
             self.trainer.should_stop = True  # makes Lightning validate the final weights, whatever the interval
 
     def on_train_end(self) -> None:
-        self._swap_average()
         self._average = None
 
     def on_validation_epoch_start(self) -> None:

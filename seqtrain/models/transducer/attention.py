@@ -12,7 +12,8 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 def relative_positions(frames: int, dim: int, device: torch.device) -> Tensor:
     """(2 * frames - 1, dim): interleaved sines and cosines of query minus key position, from frames - 1 down."""
     distances = torch.arange(frames - 1, -frames, -1, device=device)
-    angles = distances[:, None] * 10000.0 ** (torch.arange(0, dim, 2, device=device) / -dim)
+    frequencies = torch.logspace(0, -(dim - 2) / dim, dim // 2, base=10000.0, device=device)
+    angles = distances[:, None] * frequencies
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
 
 
