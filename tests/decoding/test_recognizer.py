@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from seqtrain.data.audio import resample
+from seqtrain.data.errors import InputError
+from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.decoding.recognizer import Recognizer
+from tests.models.tiny import SAMPLE_RATE, random_audio, tiny_transducer
+
+
+def tiny_recognizer(device="cpu", **joint):
+    tokenizer = Tokenizer.train(["one two three"], "char", 0)
+    return Recognizer(tiny_transducer(vocab_size=len(tokenizer), joint=joint).to(device), tokenizer)
+
+
+def clip(length):
+    return random_audio([length])[0][0, :length].numpy()
+
+
+def test_a_list_is_transcribed_in_order_whatever_the_batching():
+    recognizer, clips = tiny_recognizer(), [clip(length) for length in (3000, 500, 0, 2000, 900)]
+    one_by_one = [recognizer.transcribe(samples) for samples in clips]
+    assert len(set(one_by_one)) > 3
+    assert recognizer.transcribe(clips) == one_by_one
+    assert recognizer.transcribe(clips, batch_seconds=0.4) == one_by_one
+    assert recognizer.transcribe([]) == []
+
+
+def test_files_arrays_and_tensors_agree(device, tmp_path):
+    recognizer, samples = tiny_recognizer(device), clip(4000)
+    soundfile.write(tmp_path / "clip.wav", samples, 16000, subtype="FLOAT")
+    expected = recognizer.transcribe(resample(samples, 16000, SAMPLE_RATE))
+    assert expected
+    assert recognizer.transcribe(tmp_path / "clip.wav") == expected
+    assert recognizer.transcribe(str(tmp_path / "clip.wav")) == expected
+    assert recognizer.transcribe(torch.from_numpy(samples).to(device), sample_rate=16000) == expected
+
+
+@pytest.mark.parametrize("samples", [np.zeros((2, 800), np.float32), np.zeros(800, np.int16)])
+def test_ambiguous_samples_are_refused(samples):
+    with pytest.raises(InputError, match="floating-point and mono"):
+        tiny_recognizer().transcribe(samples)
+
+
+@pytest.mark.parametrize("durations", [None, [0, 1, 2]])
+def test_alignment_times_every_piece_in_order(device, durations):
+    recognizer = tiny_recognizer(device, durations=durations)
+    pieces, times = zip(*recognizer.align(clip(SAMPLE_RATE), "two one"), strict=True)
+    assert "".join(pieces) == "▁two▁one"
+    assert list(times) == sorted(times)
+    assert 0 <= times[0] <= times[-1] < 1
+    assert recognizer.align(clip(800), "") == []
+
+
+def test_alignment_says_why_it_is_impossible():
+    with pytest.raises(InputError, match="cannot spell 'x'"):
+        tiny_recognizer().align(clip(800), "one x")
+    with pytest.raises(InputError, match="too short"):
+        tiny_recognizer(durations=[1, 2]).align(clip(800), "one two three")

@@ -1,0 +1,81 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import soundfile
+
+import seqtrain
+from seqtrain.data.corpus import read_corpus
+
+
+@pytest.fixture(scope="module")
+def utterances(manifest):
+    return read_corpus(str(manifest))
+
+
+def test_evaluate_counts_word_errors(command, trained_run, manifest, tmp_path, capsys):
+    entries = [json.loads(line) for line in manifest.read_text().splitlines()]
+    spoken = [entry["text"] for entry in entries]
+    entries[0]["text"] += " unheard words"
+    (tmp_path / "m.jsonl").write_text("\n".join(map(json.dumps, entries)))
+    command("evaluate", f"checkpoint={trained_run}", f"data.test={tmp_path}/m.jsonl", f"run_dir={tmp_path}")
+
+    expected = 2 / sum(len(entry["text"].split()) for entry in entries)
+    assert json.loads((tmp_path / "metrics.json").read_text()) == {"test/wer": pytest.approx(expected)}
+    assert capsys.readouterr().out == f"test/wer {expected:.4f}\n"
+    lines = (tmp_path / "test_transcripts.jsonl").read_text().splitlines()
+    assert [json.loads(line)["pred_text"] for line in lines] == spoken
+
+
+def test_evaluate_leaves_a_training_run_as_it_is(command, trained_run, manifest, tmp_path):
+    run_dir = shutil.copytree(trained_run, tmp_path / "run")
+    before = {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}
+    for number in (1, 2):
+        command("evaluate", f"checkpoint={run_dir}", f"data.test={manifest}", f"run_dir={run_dir}", "data.workers=0")
+        assert (run_dir / f"evaluate-{number}" / "metrics.json").exists()
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_predict_takes_files_and_folders_with_awkward_names(command, trained_run, utterances, tmp_path, capsys):
+    paths = [tmp_path / "a, (é) 1.wav", tmp_path / "b.flac"]
+    for path, utterance in zip(paths, utterances, strict=False):
+        soundfile.write(path, utterance.read(8000), 8000)
+    lines = [f"{path}\t{utterance.text}" for path, utterance in zip(paths, utterances, strict=False)]
+    for source, expected in ((paths[0], lines[:1]), (tmp_path, lines)):
+        command("predict", f"checkpoint={trained_run}", f"input={source}")
+        assert capsys.readouterr().out.splitlines() == expected
+
+
+def test_predict_needs_only_the_checkpoint_and_no_compiler(trained_run, manifest, utterances, tmp_path):
+    shutil.copy(trained_run / "checkpoints" / "best.ckpt", tmp_path / "model.ckpt")
+    environment = os.environ | {"PATH": "", "CXX": "/nonexistent", "SEQTRAIN_CACHE_DIR": str(tmp_path / "cache")}
+    arguments = [sys.executable, "-m", "seqtrain", "predict", f"checkpoint={tmp_path}/model.ckpt", f"input={manifest}"]
+    result = subprocess.run(arguments, env=environment, capture_output=True, text=True)
+    assert result.stdout.splitlines() == [f"{item.name}\t{item.text}" for item in utterances], result.stderr
+    assert not (tmp_path / "cache").exists()
+
+
+def test_load_transcribes_and_aligns(trained_run, utterances, device):
+    recognizer = seqtrain.load(trained_run, device=device)
+    assert recognizer.transcribe(utterances) == [utterance.text for utterance in utterances]
+    longest = max(utterances, key=lambda utterance: utterance.duration)
+    tokens = recognizer.align(longest, longest.text)
+    assert [token.piece for token in tokens] == list(f" {longest.text}".replace(" ", "▁"))
+    assert all(0 <= token.time < longest.duration for token in tokens)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("checkpoint=nowhere", "no such checkpoint"),
+        ("input=nowhere.wav", "no such file"),
+        (f"input={__file__}", "cannot read the audio"),
+        ("device=abacus", "device settings"),
+    ],
+)
+def test_predict_names_the_mistake(command, trained_run, manifest, override, message):
+    with pytest.raises(SystemExit, match=message):
+        command("predict", f"checkpoint={trained_run}", f"input={manifest}", override)

@@ -1,0 +1,108 @@
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+import seqtrain
+from seqtrain.training.checkpoint import Checkpoint
+
+
+def metrics(run_dir):
+    return json.loads((run_dir / "metrics.json").read_text())
+
+
+def last_checkpoint(run_dir):
+    return torch.load(run_dir / "checkpoints" / "last.ckpt", weights_only=True)
+
+
+def test_a_run_learns_and_leaves_its_files(trained_run):
+    assert metrics(trained_run) == {"val/wer": 0.0, "test/wer": 0.0}
+    assert list(trained_run.glob("tensorboard/*/events.*"))
+    with (trained_run / "csv" / "version_0" / "metrics.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    losses = [float(row["train/loss"]) for row in rows if row["train/loss"]]
+    assert len(losses) == 3
+    assert losses[-1] < losses[0] / 2
+
+    last = last_checkpoint(trained_run)
+    assert last["config"] == OmegaConf.to_container(OmegaConf.load(trained_run / "config.yaml"))
+    assert last["optimizer_states"]
+    assert not torch.equal(last["weights"]["joint.output.weight"], last["state_dict"]["model.joint.output.weight"])
+    best = Checkpoint.read(trained_run)
+    assert best.step == 150, "the final weights are validated, although the interval is 100"
+    torch.testing.assert_close(best.weights, last["weights"], atol=0, rtol=0)
+
+
+def test_tdt_learns_in_bfloat16(memorize, tmp_path, device):
+    tdt = ["model.joint.durations=[0,1,2,3]", "model.joint.sigma=0.02"]
+    memorize(tmp_path, *tdt, f"trainer.accelerator={device.type}", "trainer.precision=bf16-mixed")
+    assert metrics(tmp_path)["test/wer"] == 0
+    assert seqtrain.load(tmp_path).model.joint.durations == (0, 1, 2, 3)
+
+
+def test_the_seed_decides_the_weights(train, tmp_path):
+    for name, overrides in {"a": [], "same": ["trainer.val_check_interval=1"], "other": ["seed=1"]}.items():
+        train(tmp_path / name, "data.test=null", "logger=[]", *overrides)
+    a, same, other = (last_checkpoint(tmp_path / name)["weights"] for name in ("a", "same", "other"))
+    torch.testing.assert_close(a, same, atol=0, rtol=0)
+    assert not torch.equal(a["joint.output.weight"], other["joint.output.weight"])
+    assert list(metrics(tmp_path / "a")) == ["val/wer"]
+
+
+def test_epochs_accumulation_and_workers_without_held_out_data(train, tmp_path):
+    limits = ["trainer.max_steps=-1", "trainer.max_epochs=2", "trainer.accumulate_grad_batches=4"]
+    train(tmp_path, *limits, "data.batch_seconds=0.1", "data.workers=1", "data.val=null", "data.test=null")
+    assert Checkpoint.read(tmp_path).step == 4
+    assert metrics(tmp_path) == {}
+
+
+def test_a_sweep_gives_each_job_a_folder(train, tmp_path):
+    train(tmp_path, "seed=4,5", "data.val=null", "data.test=null", "--multirun")
+    assert [Checkpoint.read(tmp_path / job).config["seed"] for job in "01"] == [4, 5]
+
+
+def test_a_used_run_directory_is_refused(train, trained_run):
+    before = {path: path.stat().st_mtime_ns for path in trained_run.rglob("*")}
+    with pytest.raises(SystemExit, match="already holds a run"):
+        train(trained_run)
+    assert {path: path.stat().st_mtime_ns for path in trained_run.rglob("*")} == before
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.train=nowhere.jsonl", "nowhere.jsonl: no such file"),
+        ("data.train=null", "data.train is empty"),
+        ("data.speeds=[9]", "speeds must be"),
+        ("model.encoder.heads=5", "model settings: .*heads"),
+        ("model.joint.durations=[2,1]", "durations must rise"),
+        ("+model.encoder.depth=5", "model settings: .*depth"),
+        ("optim.lr=fast", "optim settings: lr must be a number"),
+        ("tokenizer.kind=bytes", "kind must be one of"),
+        ("trainer.max_stepz=5", "trainer settings: .*max_stepz"),
+        ("trainer.max_steps=-1", "needs an end"),
+        ("trainer.devices=2", "one device"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_writes_nothing(train, tmp_path, override, message):
+    with pytest.raises(SystemExit, match=f"^seqtrain: error: .*{message}"):
+        train(tmp_path, override)
+    assert not list(tmp_path.iterdir())
+
+
+def test_missing_data_is_asked_for(command):
+    with pytest.raises(SystemExit, match=r"add data.train=\.\.\."):
+        command("train", "experiment=asr")
+
+
+@pytest.mark.slow
+def test_the_demo_recognizes_unheard_voices(tmp_path):
+    result = subprocess.run([sys.executable, "-m", "seqtrain", "train"], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert metrics(tmp_path / "runs" / "asr_demo")["test/wer"] < 0.05
+    assert "100%" in result.stderr
+    assert "seqtrain predict checkpoint=runs/asr_demo input=demo:test" in result.stdout

@@ -1,0 +1,33 @@
+from pathlib import Path
+
+import pytest
+import torch
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+
+import seqtrain
+from seqtrain.training.loading import build_model
+from seqtrain.training.runs import new_task
+from seqtrain.training.trainer import build_trainer
+
+CONF = Path(seqtrain.__file__).parent / "conf"
+
+
+def settings(*overrides):
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return OmegaConf.to_container(compose("train", ["run_dir=unused", *overrides]), resolve=True)
+
+
+@pytest.mark.parametrize("experiment", sorted(path.stem for path in (CONF / "experiment").glob("asr*.yaml")))
+def test_every_speech_experiment_builds(experiment):
+    config = settings(f"experiment={experiment}", "data.train=demo:val", "data.val=demo:val", "data.test=null")
+    task = new_task(config)
+    assert task.model.blank == len(task.tokenizer)
+    assert build_trainer(config["trainer"], config["logger"]).max_steps > 0
+
+
+@pytest.mark.parametrize(("size", "millions"), [("tiny", 0.3), ("small", 7.8), ("medium", 27.0), ("large", 116.6)])
+def test_model_sizes_are_as_documented(size, millions):
+    with torch.device("meta"):
+        model = build_model(settings("experiment=asr", f"model=conformer_{size}")["model"], vocab_size=500)
+    assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6, 1) == millions
