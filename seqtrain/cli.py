@@ -1,6 +1,7 @@
 """The command line. Heavy imports wait until a command runs, so that help answers at once."""
 
 import argparse
+import io
 import logging
 import os
 import pkgutil
@@ -37,6 +38,8 @@ def main() -> None:
     for name, command in _COMMANDS.items():
         commands.add_parser(name, help=command.summary, description=command.summary, add_help=name == "build")
     parsed, arguments = parser.parse_known_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # results are UTF-8, as the input is, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
 
     if parsed.command != "build":
         _run_with_hydra(parsed.command, arguments)

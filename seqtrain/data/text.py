@@ -17,5 +17,5 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def canonical_text(text: str) -> str:
-    """Composed accents and single spaces. Case and punctuation stay."""
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    """Composed accents and single spaces, with no NUL padding. Case and punctuation stay."""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\0", " ").split())

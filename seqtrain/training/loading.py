@@ -11,7 +11,7 @@ from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.decoding.recognizer import Recognizer
 from seqtrain.models.transducer import Transducer
 from seqtrain.training.checkpoint import Checkpoint
-from seqtrain.training.settings import Settings, applying
+from seqtrain.training.settings import Settings, applying, construct
 
 # A checkpoint only ever names a key of these tables: nothing is imported on its word.
 _ARCHITECTURES: dict[str, type[nn.Module]] = {"transducer": Transducer}
@@ -49,5 +49,4 @@ def build_model(settings: Settings, vocab_size: int, model_class: type[nn.Module
             f"the architecture {architecture!r} is not built in ({', '.join(_ARCHITECTURES)}); "
             "open such a checkpoint with seqtrain.load(source, model_class=...)"
         )
-    with applying("model", RuntimeError, AssertionError):
-        return model_class(vocab_size, **arguments)
+    return construct("model", model_class, arguments, vocab_size)

@@ -14,7 +14,7 @@ from seqtrain.training import checkpoint, run_directory
 from seqtrain.training.checkpoint import Checkpoint
 from seqtrain.training.checkpoint_writer import CheckpointWriter
 from seqtrain.training.loading import build_model, restore
-from seqtrain.training.settings import Settings, applying
+from seqtrain.training.settings import Settings, applying, construct
 from seqtrain.training.speech_task import SpeechTask
 from seqtrain.training.task import Task
 from seqtrain.training.trainer import build_trainer
@@ -29,8 +29,7 @@ def train(config: Settings) -> None:
     run_dir = Path(config["run_dir"])
     run_directory.check_unused(run_dir, config)
     task = new_task(config)
-    with applying("checkpoints"):
-        writer = CheckpointWriter(task, run_dir / checkpoint.FOLDER, **config["checkpoints"])
+    writer = construct("checkpoints", CheckpointWriter, config["checkpoints"], task, run_dir / checkpoint.FOLDER)
     trainer = build_trainer(config["trainer"], config.get("logger"), [writer])
     if trainer.max_steps < 1 and (trainer.max_epochs or 0) < 1:
         raise InputError("the schedule needs an end: set a positive trainer.max_steps or trainer.max_epochs")
@@ -62,9 +61,7 @@ def evaluate(config: Settings) -> None:
     saved = Checkpoint.read(config["checkpoint"])
     task_class = _task_class(saved.config)
     model, tokenizer = restore(saved)
-    with applying("data"):
-        data = task_class.data_class(**config["data"])
-    _require(data, "test")
+    data = _read_data(task_class, config, needed="test")
     task = task_class(model, tokenizer, data, saved.config)
     trainer = build_trainer(config["trainer"])
 
@@ -80,20 +77,20 @@ def _task_class(config: Settings) -> type[Task]:
     return _TASKS[config["task"]]
 
 
-def _require(data: DataModule, split: str) -> None:
-    if split not in data.samplers:
-        raise InputError(f"data.{split} is empty: name the data with data.{split}=...")
+def _read_data(task_class: type[Task], config: Settings, needed: str) -> DataModule:
+    data = construct("data", task_class.data_class, config["data"])
+    if needed not in data.samplers:
+        raise InputError(f"data.{needed} is empty: name the data with data.{needed}=...")
+    return data
 
 
 def new_task(config: Settings) -> Task:
+    """Read the data, learn a tokenizer from it and build a model with random weights."""
     task_class = _task_class(config)
     with applying("seed"):
         seed_everything(int(config["seed"]), verbose=False)
-    with applying("data"):
-        data = task_class.data_class(**config["data"])
-    _require(data, "train")
-    with applying("tokenizer", RuntimeError):
-        tokenizer = Tokenizer.train(data.training_texts(), **config["tokenizer"])
+    data = _read_data(task_class, config, needed="train")
+    tokenizer = construct("tokenizer", Tokenizer.train, config["tokenizer"], data.training_texts())
     return task_class(build_model(config["model"], len(tokenizer)), tokenizer, data, config)
 
 

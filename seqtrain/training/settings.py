@@ -1,12 +1,14 @@
 """A run's resolved configuration, as plain data."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from seqtrain.data.errors import InputError
 
 Settings = dict[str, Any]
+T = TypeVar("T")
 
 
 @contextmanager
@@ -19,3 +21,16 @@ def applying(section: str, *errors: type[Exception]) -> Iterator[None]:
         raise
     except complaints as error:
         raise InputError(f"in the {section} settings: {error}") from error
+
+
+def construct(section: str, constructor: Callable[..., T], settings: Settings, *arguments: Any) -> T:
+    """Call `constructor` with a section's settings, having checked numbers against the types that it declares."""
+    parameters = inspect.signature(constructor).parameters
+    with applying(section, RuntimeError, AssertionError):
+        for name, value in settings.items():
+            declared = parameters[name].annotation if name in parameters else None
+            if declared is int and not isinstance(value, int):
+                raise InputError(f"{section}.{name} must be a whole number, not {value!r}")
+            if declared is float and not isinstance(value, int | float):
+                raise InputError(f"{section}.{name} must be a number, not {value!r}")
+        return constructor(*arguments, **settings)

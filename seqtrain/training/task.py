@@ -17,7 +17,7 @@ from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.training.averaging import WeightAverage
 from seqtrain.training.checkpoint import Checkpoint
 from seqtrain.training.optimization import Optimization
-from seqtrain.training.settings import Settings, applying
+from seqtrain.training.settings import Settings, construct
 
 
 def is_logged(trainer: Trainer, step: int) -> bool:
@@ -35,8 +35,7 @@ class Task(LightningModule, ABC):
     def __init__(self, model: nn.Module, tokenizer: Tokenizer, data: DataModule, config: Settings) -> None:
         super().__init__()
         self.model, self.tokenizer, self.data, self.config = model, tokenizer, data, config
-        with applying("optim"):
-            self.optimization = Optimization(**config["optim"])
+        self.optimization = construct("optim", Optimization, config["optim"])
         self._average: WeightAverage | None = None
         self._total_steps = 0
 

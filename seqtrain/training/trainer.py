@@ -26,6 +26,8 @@ def build_trainer(settings: Settings, loggers: Settings | None = None, callbacks
         if arguments.get("precision") is None:
             on_gpu = torch.cuda.is_available() and arguments.get("accelerator") != "cpu"
             arguments["precision"] = "bf16-mixed" if on_gpu else "32-true"
+        if "enable_checkpointing" in arguments:
+            raise InputError("a run always writes checkpoints; checkpoints.every_n_steps says how often")
         progress = [StepProgress()] if arguments.get("enable_progress_bar", True) else []
         trainer = Trainer(
             logger=logger or False,

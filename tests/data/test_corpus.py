@@ -32,7 +32,7 @@ def test_offset_and_duration_cut_the_file(folder):
 
 
 def test_a_manifest_saved_on_windows_reads_the_same(folder):
-    line = '{"audio_filepath": "a.wav", "text": " cafe\u0301\u00a0au\u2028 lait"}'
+    line = '{"audio_filepath": "a.wav", "text": " cafe\u0301\u00a0au\u2028 lait\\u0000"}'
     assert read_lines(folder, f"\ufeff{line}\r", "\r", line) == [Utterance(folder / "a.wav", 1.0, "café au lait")] * 2
 
 

@@ -16,6 +16,8 @@ class SpecAugment(nn.Module):
         super().__init__()
         if min(freq_masks, freq_width, time_masks_per_frame, time_width) < 0:
             raise ValueError("the numbers and widths of SpecAugment's masks cannot be negative")
+        if not isinstance(freq_masks, int):
+            raise ValueError(f"freq_masks must be a whole number, not {freq_masks}")
         self.freq_masks, self.freq_width = freq_masks, freq_width
         self.time_masks_per_frame, self.time_width = time_masks_per_frame, time_width
 
