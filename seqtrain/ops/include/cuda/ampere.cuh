@@ -64,9 +64,10 @@ __device__ __forceinline__ void multiply(double* sums, double a, double b) {
 struct SplitFloat {
   uint32_t high, low;
 
-  SplitFloat() = default;
-  __device__ __forceinline__ explicit SplitFloat(float value)
-      : high((__float_as_uint(value) + 0x1000) & 0xffffe000u), low(__float_as_uint(value - __uint_as_float(high))) {}
+  __device__ __forceinline__ explicit SplitFloat(float value) {
+    high = (__float_as_uint(value) + 0x1000) & 0xffffe000u;
+    low = __float_as_uint(value - __uint_as_float(high));
+  }
 };
 
 }  // namespace seqtrain::ampere

@@ -50,6 +50,18 @@ struct alignas(lesser<size_t>(16, sizeof(T) * kCount)) Pack {
   }
 };
 
+// `condition ? a : b`, hidden from the compiler, which would turn a chain of them into a run-time index and so move
+// an array from registers to local memory.
+template <typename T>
+__device__ __forceinline__ T select(bool condition, T a, T b) {
+  if constexpr (sizeof(T) == 4) {
+    asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; selp.f32 %0, %0, %1, p; }" : "+f"(a) : "f"(b), "r"(int(condition)));
+  } else {
+    asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; selp.f64 %0, %0, %1, p; }" : "+d"(a) : "d"(b), "r"(int(condition)));
+  }
+  return a;
+}
+
 // Combines over each aligned group of `lanes` lanes, a power of two. Every lane gets its group's result.
 template <typename T, typename Combine>
 __device__ __forceinline__ T across_lanes(T value, int lanes, Combine combine) {

@@ -92,6 +92,11 @@ struct ItemLattice {
     return frames == 0 ? -INFINITY : lattice.betas[lattice.batch.cell(item, 0, 0)];
   }
 
+  SEQTRAIN_INLINE Real arc(int which, int offset, int u) const {
+    return (offset == 0 ? &arcs[u] : &arcs(offset, u))[which * plane];
+  }
+  SEQTRAIN_INLINE double delay_reward(int t) const { return lattice.delay_penalty * (0.5 * (frames - 1) - t); }
+
   // The score of cell u of the current diagonal, from those of the diagonals already swept.
   template <Sweep kSweep>
   SEQTRAIN_INLINE double score(const Scores& scores, int u) const {
@@ -168,15 +173,12 @@ struct ItemLattice {
   SEQTRAIN_INLINE int choices() const { return kTimed ? lattice.batch.durations : 1; }
   SEQTRAIN_INLINE int blank_step(int k) const { return kTimed ? lattice.durations[k] : 1; }
   SEQTRAIN_INLINE int label_step(int k) const { return kTimed ? lattice.durations[k] : 0; }
-  SEQTRAIN_INLINE Real arc(int which, int offset, int u) const {
-    return (offset == 0 ? &arcs[u] : &arcs(offset, u))[which * plane];
-  }
 
   // The log-probability of a blank or label arc with the k-th duration, out of a cell that may not exist.
   SEQTRAIN_INLINE double weight(bool exists, Arcs::Plane token, int k, int offset, int u) const {
     double result = exists ? arc(token, offset, u) : -kInfinity;
     if (kTimed) result += (exists ? arc(Arcs::kDuration + k, offset, u) : 0) - lattice.sigma;
-    if (token == Arcs::kLabel) result += lattice.delay_penalty * (0.5 * (frames - 1) - (diagonal + offset - u));
+    if (token == Arcs::kLabel) result += delay_reward(diagonal + offset - u);
     return result;
   }
 

@@ -34,7 +34,7 @@ struct SoftmaxParts {
   const Row* rows;
   const Real* token_bias;  // -inf past the last token
   ExpSum<Real>* parts;     // (column tiles, capacity)
-  Real* picks;             // (kDuration + durations, capacity), without the bias
+  Real* picks;             // (kDuration + durations, capacity); only the label's includes its bias
 
   struct State {
     int labels[2];
@@ -44,8 +44,6 @@ struct SoftmaxParts {
   template <int kWidth>
   __device__ __forceinline__ void finish(State state, const Tile& tile, int row, Real (&sums)[kWidth / 2], Real (&)[4]) const {
     constexpr int kRuns = kWidth / kShuffled;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) pick<kWidth>(tile, sums, r, state.labels[r], picks + kLabel * capacity + row + 8 * r);
     // The blank, then the durations; most tiles hold neither.
 #pragma unroll 1
     for (int k = -1; k < durations; ++k) {
@@ -66,6 +64,8 @@ struct SoftmaxParts {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       ExpSum<Real> part{max_across(peaks[r], 4)};
+      // Placed here, the selections fill issue slots that the exponentials leave free.
+      pick<kWidth>(tile, sums, r, state.labels[r], picks + kLabel * capacity + row + 8 * r);
       Real chains[2] = {};
 #pragma unroll
       for (int i = 0; i < kRuns * kRun; ++i) chains[i % 2] += exponential(sums[slot(i / kRun, r, i % kRun)] - part.shift());
@@ -79,17 +79,16 @@ struct SoftmaxParts {
   template <int kWidth>
   __device__ __forceinline__ static void pick(const Tile& tile, const Real (&sums)[kWidth / 2], int r, int column,
                                               Real* destination) {
-    const int offset = column - first_column(tile, 0);
-    if (unsigned(offset) >= kWidth || offset % kShuffled >= kRun) return;
+    const unsigned offset = column - first_column(tile, 0), wanted_run = offset / kShuffled, wanted = offset % kShuffled;
     Real result = 0;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       Real candidate = sums[slot(0, r, i)];
 #pragma unroll
-      for (int run = 1; run < kWidth / kShuffled; ++run) candidate = offset / kShuffled == run ? sums[slot(run, r, i)] : candidate;
-      result = offset % kShuffled == i ? candidate : result;
+      for (int run = 1; run < kWidth / kShuffled; ++run) candidate = select(wanted_run == run, sums[slot(run, r, i)], candidate);
+      result = select(wanted == i, candidate, result);
     }
-    *destination = result;
+    if (offset < kWidth && wanted < kRun) *destination = result;
   }
 };
 

@@ -79,9 +79,8 @@ __global__ void __launch_bounds__(kThreads)
   ExpSum<Real> tokens;
   for (int tile = 0; tile < column_tiles; ++tile) tokens.add(softmax.parts[int64_t(tile) * chunk.capacity + index]);
   arcs.store(batch, row.item, row.t, row.u, row.label, tokens, true, [&](int column) {
-    const int pick = column == batch.blank   ? SoftmaxParts::kBlank
-                     : column < batch.tokens ? SoftmaxParts::kLabel
-                                             : SoftmaxParts::kDuration + column - batch.tokens;
+    if (column < batch.tokens && column != batch.blank) return softmax.picks[SoftmaxParts::kLabel * chunk.capacity + index];
+    const int pick = column == batch.blank ? SoftmaxParts::kBlank : SoftmaxParts::kDuration + column - batch.tokens;
     return softmax.picks[pick * chunk.capacity + index] + (bias ? Real(bias[column]) : 0);
   });
 }

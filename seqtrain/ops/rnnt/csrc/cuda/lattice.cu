@@ -1,6 +1,6 @@
 // The recurrences of lattice.h. A block sweeps one direction of one item, a diagonal per step and a cell per
-// thread. The steps are serial, so all that matters is their latency: recent diagonals stay in shared memory
-// where they fit, and arcs are fetched into L1 some steps ahead. Cell gradients then take a thread per cell.
+// thread. The steps are serial, so all that matters is their latency: arcs are fetched some steps ahead, and recent
+// scores stay in registers or shared memory. Cell gradients then take a thread per cell.
 #include <cassert>
 
 #include "../kernels.h"
@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kMaxSweepThreads = 512;
 constexpr int kLookahead = 8;
+constexpr int kShortDuration = 4;
 constexpr size_t kMaxRecentBytes = 48 * 1024;
 
 __device__ void check_values(const Batch& batch, int item) {
@@ -57,20 +58,124 @@ __device__ void sweep_item(ItemLattice<kTimed>& item, double* all_scores, int re
   }
 }
 
+// The last kCount values, newest first.
+template <int kCount>
+struct History {
+  double values[kCount];
+
+  __device__ History() {
+    for (double& value : values) value = -INFINITY;
+  }
+  __device__ __forceinline__ double operator[](int age) const { return values[age]; }
+  __device__ __forceinline__ void push(double value) {
+#pragma unroll
+    for (int age = kCount - 1; age > 0; --age) values[age] = values[age - 1];
+    values[0] = value;
+  }
+};
+
+// The usual case, with a thread for every position and short durations. A thread keeps its position's recent scores
+// in registers and hands one number a step to its neighbour. Arcs that do not exist are -inf, so a step has no
+// indexing and no branch.
+template <Sweep kSweep, bool kTimed>
+__device__ void sweep_in_registers(ItemLattice<kTimed>& item, double* all_scores) {
+  __shared__ double handed_over[2][kMaxSweepThreads + 2];
+  constexpr bool kForward = kSweep == Sweep::kAlphas;
+  constexpr int kStep = kForward ? 1 : -1, kAhead = kTimed ? kLookahead / 2 : kLookahead;
+  // Blanks last 1 to kBlanks frames, and labels 0 to kLabels - 1.
+  constexpr int kBlanks = kTimed ? kShortDuration : 1, kLabels = kTimed ? kShortDuration + 1 : 1;
+  if (item.diagonals() == 0) return;
+  item.seek(kForward ? 0 : item.diagonals() - 1);
+  Diagonals<double> scores = item.view(all_scores);
+  const int u = threadIdx.x;
+  const unsigned frames = u <= item.labels ? item.frames : 0;
+  int t = item.diagonal - u;
+
+  int plane_of[kLabels] = {};  // 0 for a duration that is not in use
+#pragma unroll
+  for (int d = 0; kTimed && d < kLabels; ++d) {
+    for (int k = 0; k < item.lattice.batch.durations; ++k) plane_of[d] = item.lattice.durations[k] == d ? Arcs::kDuration + k : plane_of[d];
+  }
+  struct Fetched {
+    Real blank, label, durations[kLabels];
+  } ahead[kAhead];
+  const auto fetch = [&](Fetched& arcs) {
+    const auto read = [&](int plane, int back) {
+      const int fetched_t = item.diagonal - u;
+      return plane && unsigned(fetched_t) < frames && fetched_t >= back ? item.arc(plane, -back, u) : -kInfinity;
+    };
+    arcs.blank = read(Arcs::kBlank, 0);
+    arcs.label = read(Arcs::kLabel, 0);
+    // An alpha needs each duration from the cell that it leads here from.
+#pragma unroll
+    for (int d = 0; kTimed && d < kLabels; ++d) arcs.durations[d] = read(plane_of[d], kForward ? d : 0);
+    item.advance(kStep);
+  };
+#pragma unroll
+  for (Fetched& arcs : ahead) fetch(arcs);
+  if (u < 2) handed_over[u][kForward ? 0 : blockDim.x + 1] = -INFINITY;
+
+  // Forward: this position's alphas plus their blank, or label. Backward: its betas, and the next position's.
+  History<kBlanks> by_blank;
+  History<kLabels> by_label;
+  double received = kForward && u == 0 ? 0 : -INFINITY;
+  if (!kForward && u == item.labels) by_blank.push(0);
+  for (int remaining = item.diagonals(); remaining > 0; remaining -= kAhead) {
+#pragma unroll
+    for (int slot = 0; slot < kAhead; ++slot, t += kStep, scores.advance(kStep)) {
+      const Fetched arcs = ahead[slot];
+      fetch(ahead[slot]);
+      const double sigma = kTimed ? item.lattice.sigma : 0;
+      const double blank = arcs.blank - sigma, label = arcs.label + (item.delay_reward(t) - sigma);
+      const auto lasting = [&](int d, double score) { return kTimed ? score + arcs.durations[kTimed ? d : 0] : score; };
+      double terms[kBlanks + (kForward ? 1 : kLabels)], score, handed;
+#pragma unroll
+      for (int d = 1; d <= kBlanks; ++d) terms[d - 1] = lasting(d, kForward ? by_blank[d - 1] : by_blank[d - 1] + blank);
+      if constexpr (kForward) {
+        terms[kBlanks] = received;
+        score = ExpSum<double>::of(terms).log();
+        by_blank.push(score + blank);
+        by_label.push(score + label);
+        double landing[kLabels];
+#pragma unroll
+        for (int d = 0; d < kLabels; ++d) landing[d] = lasting(d, by_label[d]);
+        handed = kTimed ? ExpSum<double>::of(landing).log() : landing[0];
+      } else {
+        by_label.push(received);
+#pragma unroll
+        for (int d = 0; d < kLabels; ++d) terms[kBlanks + d] = by_label[d] + lasting(d, label);
+        handed = score = ExpSum<double>::of(terms).log();
+        by_blank.push(score);
+      }
+      handed_over[slot % 2][u + 1] = handed;
+      if (unsigned(t) < frames) scores[u] = score;
+      __syncthreads();
+      received = handed_over[slot % 2][u + 1 - kStep];
+    }
+  }
+}
+
 // The first `items` blocks sweep betas, and any others alphas.
-template <bool kTimed>
-__global__ void __launch_bounds__(kMaxSweepThreads)
+template <bool kTimed, bool kInRegisters>
+__global__ void __launch_bounds__(kMaxSweepThreads, 1)
     sweep_kernel(const __grid_constant__ Lattice lattice, int recent_rows, Real* costs) {
   await_previous_kernel();
   ItemLattice<kTimed> item(lattice, blockIdx.x % lattice.batch.items);
-  if (blockIdx.x >= lattice.batch.items) return sweep_item<Sweep::kAlphas>(item, lattice.alphas, recent_rows);
+  const auto sweep = [&]<Sweep kSweep>(double* scores) {
+    if constexpr (kInRegisters) {
+      sweep_in_registers<kSweep>(item, scores);
+    } else {
+      sweep_item<kSweep>(item, scores, recent_rows);
+    }
+  };
+  if (blockIdx.x >= lattice.batch.items) return sweep.template operator()<Sweep::kAlphas>(lattice.alphas);
   check_values(lattice.batch, item.item);
-  sweep_item<Sweep::kBetas>(item, lattice.betas, recent_rows);
+  sweep.template operator()<Sweep::kBetas>(lattice.betas);
   if (threadIdx.x == 0) costs[item.item] = Real(-item.log_likelihood());
 }
 
 template <bool kTimed>
-__global__ void __launch_bounds__(kMaxSweepThreads)
+__global__ void __launch_bounds__(kMaxSweepThreads, 1)
     best_path_kernel(const __grid_constant__ Lattice lattice, int recent_rows, int64_t* label_frames) {
   await_previous_kernel();
   ItemLattice<kTimed> item(lattice, blockIdx.x);
@@ -94,22 +199,30 @@ __global__ void cell_gradient_kernel(const __grid_constant__ Lattice lattice, Gr
   t < item.frames && u <= item.labels ? item.gradient(u, rules, record) : item.clear(record);
 }
 
+int longest_duration(const Lattice& lattice) {
+  int longest = 0;
+  for (int k = 0; k < lattice.batch.durations; ++k) longest = greater(longest, lattice.durations[k]);
+  return longest;
+}
+
 template <typename Kernel, typename Output>
 void launch_sweeps(Context& context, Kernel kernel, const Lattice& lattice, int directions, Output* output) {
   const Batch& batch = lattice.batch;
-  int longest_step = 0;
-  for (int k = 0; k < batch.durations; ++k) longest_step = greater(longest_step, lattice.durations[k]);
-  const size_t bytes = size_t(longest_step + 2) * batch.positions * sizeof(double);
+  const int recent_rows = longest_duration(lattice) + 2;
+  const size_t bytes = size_t(recent_rows) * batch.positions * sizeof(double);
   const bool fits = bytes <= kMaxRecentBytes;
   const Grid grid{int64_t(batch.items) * directions, unsigned(lesser(round_up(batch.positions, kWarp), kMaxSweepThreads)),
                   fits ? bytes : 0};
-  launch(context, kernel, grid, lattice, fits ? longest_step + 2 : 0, output);
+  launch(context, kernel, grid, lattice, fits ? recent_rows : 0, output);
 }
 
 }  // namespace
 
 void sweep(Context& context, const Lattice& lattice, Real* costs) {
-  const auto kernel = lattice.batch.durations ? sweep_kernel<true> : sweep_kernel<false>;
+  const bool timed = lattice.batch.durations > 0;
+  const bool usual = lattice.batch.positions <= kMaxSweepThreads && longest_duration(lattice) <= kShortDuration;
+  const auto kernel = usual ? timed ? sweep_kernel<true, true> : sweep_kernel<false, true>
+                            : timed ? sweep_kernel<true, false> : sweep_kernel<false, false>;
   launch_sweeps(context, kernel, lattice, lattice.alphas ? 2 : 1, costs);
 }
 

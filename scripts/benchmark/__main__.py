@@ -1,0 +1,46 @@
+"""Times the ops' public calls, forward plus backward, beside the installed peers. Run `python scripts/benchmark`."""
+
+import argparse
+import itertools
+from pathlib import Path
+
+import torch
+import transducer
+from harness import Ceilings, print_table
+
+TABLES = {
+    "rnnt_joint_loss": lambda device, _: transducer.joint_cases(device),
+    "rnnt_loss": lambda device, _: transducer.loss_cases(device),
+    "tdt": lambda device, _: transducer.tdt_cases(device),
+    "rnnt_untuned": lambda device, arguments: transducer.untuned_cases(device, arguments.lengths),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="+", choices=TABLES)
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--rows", type=int, nargs="+", help="only these rows of each table, counted from 1")
+    parser.add_argument("--no-peers", dest="peers", action="store_false", help="time seqtrain alone")
+    parser.add_argument("--profile", action="store_true", help="list the GPU time of each kernel")
+    parser.add_argument("--lengths", type=Path, help="a TSV of real (frames, labels) pairs, under a heading")
+    arguments = parser.parse_args()
+
+    device = arguments.device
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    ceilings = Ceilings.of(device)
+    print(
+        f"{name}, torch {torch.__version__}: a copy moves {ceilings.traffic / 1e6:,.0f} GB/s, "
+        f"a matrix product runs at {ceilings.operations / 1e9:.3g} TFLOP/s"
+    )
+    for table in arguments.tables:
+        print(f"\n{table}\n")
+        torch.manual_seed(0)
+        cases = TABLES[table](device, arguments)
+        if arguments.rows:
+            cases = itertools.compress(cases, (row in arguments.rows for row in range(1, max(arguments.rows) + 1)))
+        print_table(cases, device, ceilings, arguments.peers, arguments.profile)
+
+
+if __name__ == "__main__":
+    main()
