@@ -13,16 +13,26 @@ data:
   cache_seconds: 2400
 
 tokenizer:
-  vocab_size: 128
+  kind: char
 
 model:
+  spec_augment:
+    freq_width: 20
+    time_masks_per_frame: 0.02
+    time_width: 10
   encoder:
     dim: 128
-    layers: 6
+    layers: 5
     feed_forward_dim: 512
+    conv_norm: batch
     bias: false
+    # On so little speech, an encoder that sees far emits labels by position rather than where they are said.
+    attention_window: 4
+    conv_kernel: 7
+    scale_input: true
   predictor:
-    context: 1
+    context: 4
+  ctc_weight: 1.0
 
 optim:
   lr: 2.0e-3

@@ -27,6 +27,7 @@ encoder:
   conv_norm: layer  # or batch
   dropout: 0.1
   attention_dropout: 0.0
+  attention_window: null  # frames that a query sees on each side; null is all
   bias: true
   scale_input: false
 

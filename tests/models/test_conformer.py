@@ -33,7 +33,9 @@ def test_attention_follows_its_formula(device, frames):
 
 
 @pytest.mark.parametrize(
-    "encoder", [{}, {"subsampling": 8, "conv_norm": "batch", "bias": False, "scale_input": True}], ids=["4x", "8x"]
+    "encoder",
+    [{}, {"subsampling": 8, "conv_norm": "batch", "bias": False, "scale_input": True, "attention_window": 1}],
+    ids=["4x", "8x"],
 )
 def test_output_does_not_depend_on_the_batch(device, encoder):
     model = tiny_transducer(encoder=encoder).to(device, torch.float64)
@@ -42,6 +44,15 @@ def test_output_does_not_depend_on_the_batch(device, encoder):
     for samples, length, together, frames in zip(audio.double(), lengths, encoded, frame_counts, strict=True):
         alone, _ = model.encode(samples[None, :length], length[None])
         torch.testing.assert_close(together[:frames], alone[0], atol=1e-10, rtol=0)
+
+
+def test_a_window_bounds_what_a_frame_hears():
+    encoder = tiny_transducer(encoder={"attention_window": 3, "conv_kernel": 1}).encoder
+    features = torch.randn(1, 120, 20, requires_grad=True)
+    encoder(features, torch.tensor([120]))[0][0, 15, 0].backward()
+    heard = features.grad[0].any(dim=1).nonzero()
+    reach = 4 * 2 * 3 + 3  # two layers of three frames of four features, and the subsampling's own reach
+    assert (heard.min(), heard.max()) == (4 * 15 - reach, 4 * 15 + reach)
 
 
 @pytest.mark.parametrize(

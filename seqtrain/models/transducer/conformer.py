@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -73,7 +74,11 @@ class ConformerBlock(nn.Module):
 
 
 class ConformerEncoder(nn.Module):
-    """`bias` covers the blocks' linear and convolutional layers; `scale_input` multiplies their input by sqrt(dim)."""
+    """Subsampling, then Conformer blocks.
+
+    `attention_window` is how many frames a query sees on each side, or all if None. `bias` covers the blocks' linear
+    and convolutional layers, and `scale_input` multiplies their input by sqrt(dim).
+    """
 
     def __init__(
         self,
@@ -89,11 +94,14 @@ class ConformerEncoder(nn.Module):
         conv_norm: Literal["layer", "batch"] = "layer",
         dropout: float = 0.1,
         attention_dropout: float = 0.0,
+        attention_window: int | None = None,
         bias: bool = True,
         scale_input: bool = False,
     ) -> None:
         super().__init__()
-        self.dim, self.stride, self.scale_input = dim, subsampling, scale_input
+        if attention_window is not None and attention_window < 0:
+            raise ValueError(f"attention_window cannot be negative ({attention_window})")
+        self.dim, self.stride, self.attention_window, self.scale_input = dim, subsampling, attention_window, scale_input
         self.subsampling = DepthwiseSubsampling(mel_bins, dim, subsampling, subsampling_channels)
         self.dropout = nn.Dropout(dropout)
         self.blocks = nn.ModuleList(
@@ -107,7 +115,17 @@ class ConformerEncoder(nn.Module):
         x = self.dropout(x * self.dim**0.5 if self.scale_input else x)
         positions = relative_positions(x.shape[1], self.dim, x.device).to(x.dtype)
         padding = padding_mask(lengths, x.shape[1])
-        hidden = padding[:, None, None, :]
+        hidden = self._hidden_keys(padding)
         for block in self.blocks:
             x = block(x, positions, hidden, padding)
         return x, lengths
+
+    def _hidden_keys(self, padding: Tensor) -> Tensor:
+        """(B, 1, T or 1, T), true where a query may not see a key."""
+        hidden = padding[:, None, None, :]
+        if self.attention_window is None:
+            return hidden
+        frames = torch.arange(padding.shape[1], device=padding.device)
+        distances = (frames[:, None] - frames).abs()
+        # Padding keeps sight of itself, since a softmax over nothing is undefined.
+        return (hidden | (distances > self.attention_window)) & (distances > 0)
