@@ -1,13 +1,14 @@
-"""Registers Python functions as `torch.ops.seqtrain` operators.
+"""Registers Python functions as `torch.ops.seqtrain` operators, and calls them the short way when nothing watches.
 
-`torch.library.custom_op` would do the same, but adds tens of microseconds to every call and imports Dynamo on the
-first, which the small shapes would feel.
+A Python operator's trip through the dispatcher takes longer than a small problem's kernels. So only tracers, modes
+and tensor subclasses get the operator; plain eager calls run the same functions directly.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 _LIBRARY = torch.library.Library("seqtrain", "DEF")
 
@@ -18,17 +19,44 @@ def define_op(
     *,
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
-) -> Any:
-    """An operator with the name and signature of `kernel`, which serves the CPU and CUDA and mutates nothing."""
+) -> Callable[..., Any]:
+    """Defines an operator with the name and signature of `kernel`, and returns the function to call it by.
+
+    `kernel` serves the CPU and CUDA, takes a tensor first and mutates nothing. The other arguments are those of
+    `torch.library.register_fake` and `register_autograd`.
+    """
     name = kernel.__name__.lstrip("_")
     _LIBRARY.define(name + torch.library.infer_schema(kernel, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
     for key in ("CPU", "CUDA"):
         _LIBRARY.impl(name, kernel, key)
     op = getattr(torch.ops.seqtrain, name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
-    if backward is not None:
+    direct = kernel
+    if save and backward:
         torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
-    return op
+        direct = differentiable(kernel, save, backward)
+
+    def call(first: torch.Tensor, *others: Any) -> Any:
+        watched = torch.compiler.is_compiling() or type(first) is not torch.Tensor or is_in_torch_dispatch_mode()
+        return op(first, *others) if watched or first.is_meta else direct(first, *others)
+
+    return call
+
+
+def differentiable(
+    kernel: Callable[..., Any], save: Callable[..., None], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`kernel` with a backward rule, for eager mode."""
+
+    # With a separate `setup_context`, autograd would inspect the signature on every call.
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = kernel(*inputs)
+        save(ctx, inputs, output)
+        return output
+
+    rules = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(kernel.__name__.title().replace("_", ""), (torch.autograd.Function,), rules)
+    return function.apply
 
 
 def refuse_double_backward(name: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqtrain.ops.registry import define_op, refuse_double_backward
+from seqtrain.ops.registry import define_op, differentiable, refuse_double_backward
 from seqtrain.ops.rnnt.checks import check_logits, check_loss_options, resolve_columns
 from seqtrain.ops.rnnt.extensions import kernels_for
 from seqtrain.ops.rnnt.solution import fake_solution, needs_gradient, reduce_costs, save_solution
@@ -54,7 +54,7 @@ def rnnt_loss(
     if reuse_logits and not logits.is_contiguous():
         raise ValueError(f"reuse_logits needs contiguous logits, got strides {logits.stride()}")
     differentiate = needs_gradient(logits)
-    op = _OverwritingLoss.apply if reuse_logits and differentiate else loss_op
+    op = _overwriting_loss if reuse_logits and differentiate else loss_op
     return op(
         logits, targets, logit_lengths, target_lengths, blank, float(clamp), reduction, fused_log_softmax,
         float(fastemit_lambda), float(delay_penalty), steps, float(sigma), differentiate,
@@ -120,28 +120,21 @@ def _backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None
     return None if gradient is None else backward_op(gradient, *ctx.saved_tensors, *ctx.options), *_OTHER_INPUTS
 
 
+def _overwriting_backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    refuse_double_backward("rnnt_loss")
+    if gradient is None:
+        return None, *_OTHER_INPUTS
+    if getattr(ctx, "overwritten", False):
+        raise RuntimeError("reuse_logits=True allows one backward pass, and the first has overwritten the logits")
+    cell_gradients, logits, *transcripts = ctx.saved_tensors
+    ctx.overwritten = True
+    # Any other node that saved the logits now raises instead of reading the gradient in their place.
+    torch.autograd.graph.increment_version(logits)
+    kernels = kernels_for(logits)
+    return kernels.logit_gradient(gradient, cell_gradients, logits, transcripts, *ctx.options, True), *_OTHER_INPUTS
+
+
 backward_op = define_op(_rnnt_loss_backward, lambda _, __, logits, *others: logits.new_empty(logits.shape))
 loss_op = define_op(_rnnt_loss, _fake_loss, save=_save, backward=_backward)
-
-
-class _OverwritingLoss(torch.autograd.Function):
-    """`loss_op` with the gradient written over the logits, which an operator's backward rule may not do."""
-
-    forward = staticmethod(_rnnt_loss)
-    setup_context = staticmethod(_save)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        refuse_double_backward("rnnt_loss")
-        if gradient is None:
-            return None, *_OTHER_INPUTS
-        if getattr(ctx, "overwritten", False):
-            raise RuntimeError("reuse_logits=True allows one backward pass, and the first has overwritten the logits")
-        cell_gradients, logits, *transcripts = ctx.saved_tensors
-        ctx.overwritten = True
-        # Any other node that saved the logits now raises instead of reading the gradient in their place.
-        torch.autograd.graph.increment_version(logits)
-        result = kernels_for(logits).logit_gradient.default(
-            gradient, cell_gradients, logits.detach(), transcripts, *ctx.options, True
-        )
-        return result, *_OTHER_INPUTS
+# An operator's backward rule may not mutate, so this one stays eager under torch.compile.
+_overwriting_loss = differentiable(_rnnt_loss, _save, _overwriting_backward)

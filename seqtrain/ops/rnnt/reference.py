@@ -132,5 +132,5 @@ def dropout_mask(seed: int, dropout: float, shape: Sequence[int], device: torch.
     )
     cell_key = (key(0, item, t) | 1) ^ (key(1, item, u) & ~1)
     product = cell_key * (key(2, torch.zeros_like(unit), unit // 2) | 1)
-    bits = (product ^ product >> 32) >> 16 * (unit % 2) & 0xFFFF
-    return bits >= int(dropout * 65536 + 0.5)
+    bits = (product ^ product >> 32) >> 16 * (unit % 2) & 0x7FFF
+    return bits >= int(dropout * 2**15 + 0.5)

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from seqtrain.ops import rnnt_align, rnnt_joint_align, rnnt_joint_loss, rnnt_lattice, rnnt_loss
-from seqtrain.ops.rnnt import alignment, joint, loss
 from tests.ops.rnnt.cases import TDT, costs_and_gradients, joint_case, logit_case, relative_error
 
+OPS = torch.ops.seqtrain
 KINDS = pytest.mark.parametrize("options", [{}, TDT], ids=["rnnt", "tdt"])
 LOSSES = pytest.mark.parametrize("op", [rnnt_loss, rnnt_joint_loss])
 
@@ -30,15 +31,15 @@ def test_gradcheck(device, op, options):
 @pytest.mark.parametrize(("reduction", "durations"), [("none", []), ("mean", [0, 1, 2])])
 def test_opcheck(device, reduction, durations):
     (logits,), rest = problem(rnnt_loss, device, durations=durations)
-    torch.library.opcheck(loss.loss_op, (logits, *rest, 5, -1.0, reduction, True, 0.0, 0.0, durations, 0.0, True))
-    for op in (alignment.lattice_op, alignment.align_op):
+    torch.library.opcheck(OPS.rnnt_loss, (logits, *rest, 5, -1.0, reduction, True, 0.0, 0.0, durations, 0.0, True))
+    for op in (OPS.rnnt_lattice, OPS.rnnt_align):
         torch.library.opcheck(op, (logits.detach(), *rest, 5, durations, 0.0))
     inputs, rest = problem(rnnt_joint_loss, device, durations=durations)
     seed = torch.tensor(3, device=device)
     torch.library.opcheck(
-        joint.joint_loss_op, (*inputs, seed, *rest, 5, False, 0.1, -1.0, reduction, 0.0, 0.0, durations, 0.0, True)
+        OPS.rnnt_joint_loss, (*inputs, seed, *rest, 5, False, 0.1, -1.0, reduction, 0.0, 0.0, durations, 0.0, True)
     )
-    torch.library.opcheck(alignment.joint_align_op, (*(x.detach() for x in inputs), *rest, True, 5, durations, 0.0))
+    torch.library.opcheck(OPS.rnnt_joint_align, (*(x.detach() for x in inputs), *rest, True, 5, durations, 0.0))
 
 
 @LOSSES
@@ -83,10 +84,10 @@ def test_autocast(device):
 
 @LOSSES
 def test_no_gradient_work_when_none_is_needed(device, op):
-    class Outputs(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
+    class Outputs(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
-            if function in (loss.loss_op, joint.joint_loss_op):
+            if function in (OPS.rnnt_loss.default, OPS.rnnt_joint_loss.default):
                 cell_gradients.append(result[1].numel())
             return result
 

@@ -24,6 +24,14 @@ __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory");
 }
 
+// Named barriers between two warpgroups, of which one signals and the other waits.
+__device__ __forceinline__ void signal_warpgroup(int name) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(2 * kWarpgroup) : "memory");
+}
+__device__ __forceinline__ void await_warpgroup(int name) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(2 * kWarpgroup) : "memory");
+}
+
 // Makes this thread's ordinary writes to shared memory visible to the copy engine and the tensor cores.
 __device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

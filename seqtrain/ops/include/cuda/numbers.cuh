@@ -32,6 +32,15 @@ struct alignas(lesser<size_t>(16, sizeof(T) * kCount)) Pack {
     }
   }
 
+  // Elements 2i and 2i + 1 of a 16-bit type.
+  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+  __device__ __forceinline__ Pair pair(int i) const {
+    Pair result;
+    memcpy(&result, &words[i], sizeof(result));
+    return result;
+  }
+  __device__ __forceinline__ void set_pair(int i, Pair value) { memcpy(&words[i], &value, sizeof(value)); }
+
   // Rounds value(0), value(1) and so on to T.
   template <typename Value>
   __device__ __forceinline__ static Pack from(Value value) {
@@ -49,6 +58,26 @@ struct alignas(lesser<size_t>(16, sizeof(T) * kCount)) Pack {
     return result;
   }
 };
+
+// Fills each half of a word with that half's top bit.
+__device__ __forceinline__ uint32_t spread_signs(uint32_t word) {
+  asm("prmt.b32 %0, %0, 0, 0xbb99;" : "+r"(word));
+  return word;
+}
+
+// Adds kCount consecutive values without waiting for memory. With one writer per address it is repeatable.
+template <int kCount, typename T>
+__device__ __forceinline__ void add_in_memory(T* destination, const T* values) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    if constexpr (SEQTRAIN_CUDA_ARCH >= 90 && std::is_same_v<T, float>) {
+      asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(destination + i), "f"(values[i]), "f"(values[i + 1]));
+    } else {
+      atomicAdd(destination + i, values[i]);
+      atomicAdd(destination + i + 1, values[i + 1]);
+    }
+  }
+}
 
 // `condition ? a : b`, hidden from the compiler, which would turn a chain of them into a run-time index and so move
 // an array from registers to local memory.

@@ -47,28 +47,30 @@ struct Batch {
   SEQTRAIN_INLINE int64_t skewed_cell(int item, int t, int u) const { return cell(item, (t + u) % frames, u); }
 };
 
-// Planes of a (kDuration + durations, items, T, U + 1) array in skewed order. Padding is never written or read.
+// A cell's token softmax is exp(logit - shift) * inverse_sum; the other two are log-probabilities.
+struct alignas(16) TokenArcs {
+  Real shift, inverse_sum, blank, label;
+};
+
+// Arrays of (items, T, U + 1) in skewed order. Padding is never written or read.
 struct Arcs {
-  enum Plane { kShift, kInverseSum, kBlank, kLabel, kDuration };  // softmax = exp(logit - shift) * inverse_sum
-  Real* data;
+  TokenArcs* tokens;
+  Real* durations;  // an array of log-probabilities for each
 
   // Records a cell from its token softmax and `logit(column)`, which is asked for the blank, label and durations.
   // Without `normalise`, the logits are taken to be log-probabilities already.
   template <typename Logit>
-  SEQTRAIN_INLINE void store(const Batch& batch, int item, int t, int u, int label, const ExpSum<Real>& tokens,
+  SEQTRAIN_INLINE void store(const Batch& batch, int item, int t, int u, int label, const ExpSum<Real>& softmax,
                              bool normalise, Logit logit) const {
-    Real* cell = data + batch.skewed_cell(item, t, u);
-    const int64_t plane = batch.cells();
-    const Normaliser token(tokens, normalise);
-    cell[kShift * plane] = token.shift;
-    cell[kInverseSum * plane] = tokens.sum == 0 ? 0 : 1 / tokens.sum;
-    cell[kBlank * plane] = token(logit(batch.blank));
-    cell[kLabel * plane] = label < 0 ? -kInfinity : token(logit(label));
+    const int64_t cell = batch.skewed_cell(item, t, u);
+    const Normaliser token(softmax, normalise);
+    tokens[cell] = {token.shift, softmax.sum == 0 ? 0 : 1 / softmax.sum, token(logit(batch.blank)),
+                    label < 0 ? -kInfinity : token(logit(label))};
     if (batch.durations == 0) return;
-    ExpSum<Real> durations;
-    for (int k = 0; k < batch.durations; ++k) durations.add({logit(batch.tokens + k), 1});
-    const Normaliser duration(durations, normalise);
-    for (int k = 0; k < batch.durations; ++k) cell[(kDuration + k) * plane] = duration(logit(batch.tokens + k));
+    ExpSum<Real> timing;
+    for (int k = 0; k < batch.durations; ++k) timing.add({logit(batch.tokens + k), 1});
+    const Normaliser duration(timing, normalise);
+    for (int k = 0; k < batch.durations; ++k) durations[k * batch.cells() + cell] = duration(logit(batch.tokens + k));
   }
 
  private:

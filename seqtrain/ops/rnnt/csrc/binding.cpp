@@ -29,8 +29,16 @@ Batch describe(Call& call, Transcripts transcripts, int64_t frames, int64_t colu
           call.indices(target_lengths)};
 }
 
+// One tensor holds both arrays of Arcs, and carries T to the next stage in its shape.
+constexpr int kTokenFields = sizeof(TokenArcs) / sizeof(Real);
+
 Tensor new_arcs(const Tensor& like, const Batch& batch) {
-  return like.new_empty({Arcs::kDuration + batch.durations, batch.items, batch.frames, batch.positions}, kRealType);
+  return like.new_empty({kTokenFields + batch.durations, batch.items, batch.frames, batch.positions}, kRealType);
+}
+
+Arcs view_arcs(const Tensor& arcs, const Batch& batch) {
+  Real* data = arcs.data_ptr<Real>();
+  return {reinterpret_cast<TokenArcs*>(data), data + kTokenFields * batch.cells()};
 }
 
 Lattice describe_lattice(Call& call, const Tensor& arcs, Transcripts transcripts, int64_t columns, int64_t blank,
@@ -42,7 +50,7 @@ Lattice describe_lattice(Call& call, const Tensor& arcs, Transcripts transcripts
   for (size_t k = 0; k < durations.size(); ++k) lattice.durations[k] = int(lesser(durations[k], arcs.size(2) + 1));
   lattice.sigma = sigma;
   lattice.delay_penalty = delay_penalty;
-  lattice.arcs = call.reals(arcs);
+  lattice.arcs = view_arcs(arcs, lattice.batch);
   return lattice;
 }
 
@@ -57,7 +65,7 @@ Joint describe_joint(Call& call, at::TensorList inputs, const OptionalTensor& bi
           relu,
           allow_tf32,
           seed ? static_cast<const int64_t*>(call.dense(*seed, at::kLong)) : nullptr,
-          uint32_t(dropout * 65536 + 0.5),
+          uint32_t(dropout * DropoutKeys::kRange + 0.5),
           Real(1 / (1 - dropout))};
 }
 
@@ -71,7 +79,7 @@ Tensor logit_arcs(const Tensor& logits, Transcripts transcripts, int64_t blank, 
   Call call(logits);
   const Batch batch = describe(call, transcripts, logits.size(-3), logits.size(-1), durations, blank);
   Tensor arcs = new_arcs(logits, batch);
-  if (batch.cells() > 0) score_logits(call, batch, call.dense(logits), normalise, {arcs.data_ptr<Real>()});
+  if (batch.cells() > 0) score_logits(call, batch, call.dense(logits), normalise, view_arcs(arcs, batch));
   return arcs;
 }
 
@@ -82,7 +90,7 @@ Tensor joint_arcs(at::TensorList inputs, const OptionalTensor& bias, const Optio
   const Batch batch = describe(call, transcripts, inputs[0].size(1), inputs[2].size(0), durations, blank);
   const Joint joint = describe_joint(call, inputs, bias, seed, relu, dropout, allow_tf32);
   Tensor arcs = new_arcs(inputs[0], batch);
-  if (batch.cells() > 0) score_joint(call, batch, joint, {arcs.data_ptr<Real>()});
+  if (batch.cells() > 0) score_joint(call, batch, joint, view_arcs(arcs, batch));
   return arcs;
 }
 

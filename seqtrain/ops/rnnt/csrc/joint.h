@@ -17,7 +17,7 @@ struct Joint {
   bool relu;  // otherwise tanh
   bool allow_tf32;
   const int64_t* seed;  // null without dropout
-  uint32_t drop_below;  // out of 2^16
+  uint32_t drop_below;  // out of DropoutKeys::kRange
   Real keep_scale;
 };
 
@@ -29,9 +29,10 @@ struct JointGradients {
   void* bias;
 };
 
-// Hashes each frame, position and pair of hidden units once; one multiplication then gives the pair's 2 x 16
+// Hashes each frame, position and pair of hidden units once; one multiplication then gives the pair's 2 x 15
 // random bits in any cell. reference.py has the same function.
 struct DropoutKeys {
+  static constexpr uint32_t kRange = 1 << 15;
   uint32_t low = 0, high = 0;
 
   SEQTRAIN_INLINE explicit DropoutKeys(const int64_t* seed) {
@@ -43,10 +44,13 @@ struct DropoutKeys {
   SEQTRAIN_INLINE uint32_t position(int item, int u) const { return key(1, item, u) & ~1u; }
   SEQTRAIN_INLINE uint32_t pair(int index) const { return key(2, 0, index) | 1; }
 
-  SEQTRAIN_INLINE static bool keeps(uint32_t cell_key, uint32_t pair_key, int unit, uint32_t drop_below) {
+  // Bits 15 and 31 say whether the pair's first and second unit are kept.
+  SEQTRAIN_INLINE static uint32_t keep_bits(uint32_t cell_key, uint32_t pair_key, uint32_t drop_below) {
     const uint64_t product = uint64_t(cell_key) * pair_key;
-    const uint32_t bits = uint32_t(product) ^ uint32_t(product >> 32);
-    return (unit % 2 ? bits >> 16 : bits & 0xffff) >= drop_below;
+    return ((uint32_t(product) ^ uint32_t(product >> 32)) & (kRange - 1) * 0x10001) + (kRange - drop_below) * 0x10001;
+  }
+  SEQTRAIN_INLINE static bool keeps(uint32_t cell_key, uint32_t pair_key, int unit, uint32_t drop_below) {
+    return keep_bits(cell_key, pair_key, drop_below) >> (unit % 2 * 16 + 15) & 1;
   }
 
  private:

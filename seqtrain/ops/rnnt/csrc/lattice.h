@@ -20,7 +20,7 @@ struct Lattice {
   int durations[kMaxDurations + 1];  // the spare entry is read, and ignored, by the last unrolled group
   double sigma;
   double delay_penalty;
-  const Real* arcs;
+  Arcs arcs;
   double* alphas;  // (items, T, U + 1) in skewed order; null when only costs are wanted
   double* betas;
 };
@@ -42,8 +42,9 @@ struct Diagonals {
     const int unwrapped = current + offset;
     return unwrapped < 0 ? unwrapped + rows : unwrapped >= rows ? unwrapped - rows : unwrapped;
   }
-  SEQTRAIN_INLINE T& operator()(int offset, int u) const { return data[row(offset) * width + u]; }
-  SEQTRAIN_INLINE T& operator[](int u) const { return data[current * width + u]; }
+  SEQTRAIN_INLINE int index(int offset, int u) const { return (offset == 0 ? current : row(offset)) * width + u; }
+  SEQTRAIN_INLINE T& operator()(int offset, int u) const { return data[index(offset, u)]; }
+  SEQTRAIN_INLINE T& operator[](int u) const { return data[index(0, u)]; }
   SEQTRAIN_INLINE void advance(int step) { current = row(step); }
 };
 
@@ -57,21 +58,21 @@ struct ItemLattice {
 
   const Lattice& lattice;
   int item, frames, labels, diagonal;
-  int64_t plane;
-  Diagonals<const Real> arcs;
+  Diagonals<TokenArcs> arcs;
+  const Real* duration_arcs;
 
   SEQTRAIN_INLINE ItemLattice(const Lattice& lattice, int item, int diagonal = 0)
       : lattice(lattice),
         item(item),
         frames(lattice.batch.frames_of(item)),
         labels(lattice.batch.labels_of(item)),
-        plane(lattice.batch.cells()) {
+        duration_arcs(lattice.arcs.durations + lattice.batch.cell(item, 0, 0)) {
     seek(diagonal);
   }
 
   SEQTRAIN_INLINE void seek(int target) {
     diagonal = target;
-    arcs = view(lattice.arcs);
+    arcs = view(lattice.arcs.tokens);
   }
   SEQTRAIN_INLINE void advance(int step) {
     diagonal += step;
@@ -92,8 +93,8 @@ struct ItemLattice {
     return frames == 0 ? -INFINITY : lattice.betas[lattice.batch.cell(item, 0, 0)];
   }
 
-  SEQTRAIN_INLINE Real arc(int which, int offset, int u) const {
-    return (offset == 0 ? &arcs[u] : &arcs(offset, u))[which * plane];
+  SEQTRAIN_INLINE const Real& duration_arc(int k, int offset, int u) const {
+    return duration_arcs[k * lattice.batch.cells() + arcs.index(offset, u)];
   }
   SEQTRAIN_INLINE double delay_reward(int t) const { return lattice.delay_penalty * (0.5 * (frames - 1) - t); }
 
@@ -122,22 +123,23 @@ struct ItemLattice {
       if (kTimed) record[CellGradient::kDuration + k] = -(blank + label);
     }
     const Real occupancy = blank_flow + label_flow;
+    const TokenArcs token = arcs[u];
     if (occupancy < kNegligible) {
       clear(record);
-      record[CellGradient::kShift] = arc(Arcs::kShift, 0, u);
+      record[CellGradient::kShift] = token.shift;
       return;
     }
     label_flow *= rules.label_factor;
     const Real token_flow = rules.normalised ? blank_flow + label_flow : 0;
-    const auto through_softmax = [&](int plane, Real flow) {
-      return rules.normalised ? flow * std::exp(arc(plane, 0, u)) : 0;
+    const auto through_softmax = [&](Real log_probability, Real flow) {
+      return rules.normalised ? flow * std::exp(log_probability) : 0;
     };
-    record[CellGradient::kShift] = arc(Arcs::kShift, 0, u);
-    record[CellGradient::kWeight] = token_flow * arc(Arcs::kInverseSum, 0, u);
-    record[CellGradient::kBlank] = through_softmax(Arcs::kBlank, token_flow) - blank_flow;
-    record[CellGradient::kLabel] = through_softmax(Arcs::kLabel, token_flow) - label_flow;
+    record[CellGradient::kShift] = token.shift;
+    record[CellGradient::kWeight] = token_flow * token.inverse_sum;
+    record[CellGradient::kBlank] = through_softmax(token.blank, token_flow) - blank_flow;
+    record[CellGradient::kLabel] = through_softmax(token.label, token_flow) - label_flow;
     for (int k = 0; kTimed && k < choices(); ++k) {
-      record[CellGradient::kDuration + k] += through_softmax(Arcs::kDuration + k, occupancy);
+      record[CellGradient::kDuration + k] += through_softmax(duration_arc(k, 0, u), occupancy);
     }
   }
 
@@ -175,10 +177,11 @@ struct ItemLattice {
   SEQTRAIN_INLINE int label_step(int k) const { return kTimed ? lattice.durations[k] : 0; }
 
   // The log-probability of a blank or label arc with the k-th duration, out of a cell that may not exist.
-  SEQTRAIN_INLINE double weight(bool exists, Arcs::Plane token, int k, int offset, int u) const {
-    double result = exists ? arc(token, offset, u) : -kInfinity;
-    if (kTimed) result += (exists ? arc(Arcs::kDuration + k, offset, u) : 0) - lattice.sigma;
-    if (token == Arcs::kLabel) result += delay_reward(diagonal + offset - u);
+  template <bool kLabel>
+  SEQTRAIN_INLINE double weight(bool exists, int k, int offset, int u) const {
+    double result = !exists ? -kInfinity : kLabel ? arcs(offset, u).label : arcs(offset, u).blank;
+    if (kTimed) result += (exists ? duration_arc(k, offset, u) : 0) - lattice.sigma;
+    if (kLabel) result += delay_reward(diagonal + offset - u);
     return result;
   }
 
@@ -187,8 +190,8 @@ struct ItemLattice {
     const bool real = k < choices();
     const bool by_blank = real && blank_back > 0 && t >= blank_back;
     const bool by_label = real && u > 0 && t >= label_step(k);
-    return {weight(by_blank, Arcs::kBlank, k, -blank_back, u) + (by_blank ? alphas(-blank_back, u) : 0),
-            weight(by_label, Arcs::kLabel, k, -label_back, u - 1) + (by_label ? alphas(-label_back, u - 1) : 0)};
+    return {weight<false>(by_blank, k, -blank_back, u) + (by_blank ? alphas(-blank_back, u) : 0),
+            weight<true>(by_label, k, -label_back, u - 1) + (by_label ? alphas(-label_back, u - 1) : 0)};
   }
 
   SEQTRAIN_INLINE ArcPair leaving(const Scores& betas, int u, int k) const {
@@ -197,8 +200,8 @@ struct ItemLattice {
     const bool by_blank = real && blank_step(k) > 0 && blank_step(k) < remaining;
     const bool finishes = real && blank_step(k) == remaining && u == labels;
     const bool by_label = real && u < labels && label_step(k) < remaining;
-    return {weight(by_blank || finishes, Arcs::kBlank, k, 0, u) + (by_blank ? betas(blank_step(k), u) : 0),
-            weight(by_label, Arcs::kLabel, k, 0, u) + (by_label ? betas(label_step(k) + 1, u + 1) : 0)};
+    return {weight<false>(by_blank || finishes, k, 0, u) + (by_blank ? betas(blank_step(k), u) : 0),
+            weight<true>(by_label, k, 0, u) + (by_label ? betas(label_step(k) + 1, u + 1) : 0)};
   }
 
   template <Sweep kSweep>

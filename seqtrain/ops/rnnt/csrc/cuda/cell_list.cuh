@@ -27,11 +27,16 @@ struct CellList {
         starts(context.scratch<int64_t>(batch.items * batch.frames + 1)),
         frames(batch.items * batch.frames) {}
 
+  // Probes several places at once, since the search takes as long as its chain of loads.
   __device__ int frame_holding(int64_t number) const {
-    int low = 0, high = frames;
-    while (high - low > 1) {
-      const int middle = (low + high) / 2;
-      (starts[middle] <= number ? low : high) = middle;
+    constexpr int kProbes = 8;
+    int low = 0;
+    for (int range = frames; range > 1;) {
+      range = ceil_div(range, kProbes);
+      int passed = 0;
+#pragma unroll
+      for (int probe = 1; probe < kProbes; ++probe) passed += starts[lesser(low + probe * range, frames)] <= number;
+      low += passed * range;
     }
     return low;
   }

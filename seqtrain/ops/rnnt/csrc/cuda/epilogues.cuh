@@ -12,7 +12,6 @@ namespace {
 
 constexpr int kRun = 8;
 constexpr int kShuffled = 4 * kRun;
-constexpr int kWidestTile = 320;
 
 // Which real column the tensor cores' column holds. The mapping is its own inverse.
 __device__ __forceinline__ int shuffled(int column) { return column & ~30 | (column & 6) << 2 | (column & 24) >> 2; }
@@ -27,14 +26,15 @@ __device__ __forceinline__ constexpr int slot(int run, int r, int i) { return 16
 // The logits' softmax over one tile, and the few products that the lattice needs singly.
 struct SoftmaxParts {
   static constexpr bool kOverCells = false;
-  static constexpr int kMaxWidth = 256;
+  static constexpr bool kHeavy = true;
   enum Pick { kBlank, kLabel, kDuration };
 
   int tokens, durations, blank, capacity;
   const Row* rows;
+  Real keep_scale;
   const Real* token_bias;  // -inf past the last token
   ExpSum<Real>* parts;     // (column tiles, capacity)
-  Real* picks;             // (kDuration + durations, capacity); only the label's includes its bias
+  Real* picks;             // (kDuration + durations, capacity); the label's logit, and the others' bare products
 
   struct State {
     int labels[2];
@@ -59,7 +59,11 @@ struct SoftmaxParts {
     for (int run = 0; run < kRuns; ++run) {
       const auto bias = Pack<Real, kRun>::load(token_bias + first_column(tile, run));
 #pragma unroll
-      for (int i = 0; i < 2 * kRun; ++i) peaks[i % 2] = fmax(peaks[i % 2], sums[slot(run, i % 2, i / 2)] += bias[i / 2]);
+      for (int i = 0; i < 2 * kRun; ++i) {
+        Real& sum = sums[slot(run, i % 2, i / 2)];
+        sum = fma(sum, keep_scale, bias[i / 2]);
+        peaks[i % 2] = fmax(peaks[i % 2], sum);
+      }
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -95,11 +99,12 @@ struct SoftmaxParts {
 // Recomputed logits to their gradient.
 struct LogitGradient {
   static constexpr bool kOverCells = false;
-  static constexpr int kMaxWidth = 256;
+  static constexpr bool kHeavy = true;
 
   Batch batch;
   Upstream upstream;
   const Row* rows;
+  Real keep_scale;
   const Real* token_bias;
   Scalar* d_logits;
   int stride;
@@ -129,8 +134,9 @@ struct LogitGradient {
       for (int r = 0; r < 2; ++r) {
         const Row& cell = state.rows[r];
         const auto values = Pack<Scalar, kRun>::from([&](int i) {
+          const Real logit = fma(sums[slot(run, r, i)], keep_scale, bias[i]);
           // A NaN that fmin drops still reaches every gradient through the given columns.
-          return cell.scale * fmin(cell.weight * exponential(sums[slot(run, r, i)] + bias[i] - cell.shift), upstream.clamp);
+          return cell.scale * fmin(cell.weight * exponential(logit - cell.shift), upstream.clamp);
         });
         if (column < stride) values.store(d_logits + int64_t(row + 8 * r) * stride + column);
       }
@@ -147,7 +153,7 @@ struct LogitGradient {
 
 struct HiddenGradient {
   static constexpr bool kOverCells = false;
-  static constexpr int kMaxWidth = kWidestTile;
+  static constexpr bool kHeavy = false;
 
   Scalar* d_hidden;
   int hidden;
@@ -166,11 +172,10 @@ struct HiddenGradient {
   }
 };
 
-// Adds into a buffer for each split. An address has one writer per launch, so the atomics are repeatable; they
-// serve only to spare the wait for a load.
+// Adds into a buffer for each split. An address has one writer per launch, so the sums are repeatable.
 struct ParameterGradient {
   static constexpr bool kOverCells = true;
-  static constexpr int kMaxWidth = kWidestTile;
+  static constexpr bool kHeavy = false;
 
   Real* d_weight;  // (splits, columns, hidden)
   Real* d_bias;    // (splits, columns)
@@ -188,19 +193,8 @@ struct ParameterGradient {
       if (first == 0) atomicAdd(d_bias + output_row, column_sums[2 * r]);
 #pragma unroll
       for (int j = 0; j < kWidth / 8; ++j) {
-        if (first + 8 * j < hidden) add_pair(d_weight + output_row * hidden + first + 8 * j, &sums[4 * j + 2 * r]);
+        if (first + 8 * j < hidden) add_in_memory<2>(d_weight + output_row * hidden + first + 8 * j, &sums[4 * j + 2 * r]);
       }
-    }
-  }
-
- private:
-  template <typename T>
-  __device__ __forceinline__ static void add_pair(T* destination, const T* pair) {
-    if constexpr (SEQTRAIN_CUDA_ARCH >= 90 && std::is_same_v<T, float>) {
-      asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(destination), "f"(pair[0]), "f"(pair[1]));
-    } else {
-      atomicAdd(destination, pair[0]);
-      atomicAdd(destination + 1, pair[1]);
     }
   }
 };

@@ -1,4 +1,5 @@
 // hidden = dropout(activation(encoder[t] + predictor[u])) for a chunk's cells, one row each.
+// Dropout's scale is left to whatever uses the rows, so that 16-bit units can be handled in pairs.
 // A block looks up 64 rows' cells; then each thread keeps one 16-byte column and walks down the rows.
 #pragma once
 
@@ -13,9 +14,7 @@ struct alignas(16) Row {
   Real shift, weight, scale;  // backward only: the row's gradient is scale * weight * exp(logit - shift)
 };
 
-template <bool kRelu>
-__device__ __forceinline__ Real activation(Real x) {
-  if constexpr (kRelu) return greater(x, Real(0));
+__device__ __forceinline__ Real joint_tanh(Real x) {
   if constexpr (!kHalfPrecision) return tanh(x);
   // Good to 2^-11, which is as fine as the result is rounded to.
   float result;
@@ -23,11 +22,31 @@ __device__ __forceinline__ Real activation(Real x) {
   return result;
 }
 
-template <bool kRelu>
-__device__ __forceinline__ Real through_activation(Real gradient, Real x) {
-  if constexpr (kRelu) return x > 0 ? gradient : 0;
-  const Real output = activation<false>(x);
-  return gradient * (1 - output * output);
+template <bool kRelu, int kUnits>
+__device__ __forceinline__ Pack<Scalar, kUnits> activate(Pack<Scalar, kUnits> frame, Pack<Scalar, kUnits> position) {
+  if constexpr (kRelu && kHalfPrecision) {
+    const auto ones = Pack<Scalar, 2>::from([](int) { return Real(1); });
+#pragma unroll
+    for (int i = 0; i < kUnits / 2; ++i) frame.set_pair(i, __hfma2_relu(frame.pair(i), ones.pair(0), position.pair(i)));
+    return frame;
+  }
+  return Pack<Scalar, kUnits>::from([&](int j) {
+    return kRelu ? greater(frame[j] + position[j], Real(0)) : joint_tanh(frame[j] + position[j]);
+  });
+}
+
+template <bool kRelu, int kUnits>
+__device__ __forceinline__ Pack<Real, kUnits> through_activation(Pack<Scalar, kUnits> gradient, Pack<Scalar, kUnits> frame,
+                                                                 Pack<Scalar, kUnits> position) {
+  if constexpr (kRelu && kHalfPrecision) {
+#pragma unroll
+    for (int i = 0; i < kUnits / 2; ++i) gradient.words[i] &= __hgt2_mask(frame.pair(i), __hneg2(position.pair(i)));
+  }
+  return Pack<Real, kUnits>::from([&](int j) {
+    if constexpr (kRelu) return kHalfPrecision || frame[j] + position[j] > 0 ? gradient[j] : Real(0);
+    const Real output = joint_tanh(frame[j] + position[j]);
+    return gradient[j] * (1 - output * output);
+  });
 }
 
 // The dropout mask of kUnits consecutive hidden units, in any cell.
@@ -39,8 +58,17 @@ struct UnitMask {
 #pragma unroll
     for (int i = 0; i < kUnits / 2; ++i) pair_keys[i] = keys.pair(first_unit / 2 + i);
   }
-  __device__ __forceinline__ Real operator()(Real value, uint32_t cell_key, int unit) const {
-    return !kDropout || DropoutKeys::keeps(cell_key, pair_keys[unit / 2], unit, drop_below) ? value : 0;
+
+  __device__ __forceinline__ Pack<Scalar, kUnits> operator()(Pack<Scalar, kUnits> units, uint32_t cell_key) const {
+    if constexpr (!kDropout) {
+      return units;
+    } else if constexpr (kHalfPrecision) {
+#pragma unroll
+      for (int i = 0; i < kUnits / 2; ++i) units.words[i] &= spread_signs(DropoutKeys::keep_bits(cell_key, pair_keys[i], drop_below));
+      return units;
+    } else {
+      return Pack<Scalar, kUnits>::from([&](int j) { return DropoutKeys::keeps(cell_key, pair_keys[j / 2], j, drop_below) ? units[j] : 0; });
+    }
   }
 };
 
@@ -112,10 +140,7 @@ __global__ void __launch_bounds__(kHiddenThreads)
       for (int i = 0; i < kInFlight; ++i) {
         const int row = first + i * blockDim.y;
         if (row >= real_rows) break;
-        Vector::from([&](int j) {
-          const Real value = activation<kRelu>(frames[i][j] + positions[i][j]);
-          return mask(kDropout ? value * joint.keep_scale : value, cell_keys[i], j);
-        }).store(output + row * joint.hidden);
+        mask(activate<kRelu>(frames[i], positions[i]), cell_keys[i]).store(output + row * joint.hidden);
       }
     }
     for (int row = real_rows + threadIdx.y; row < kHiddenRows; row += blockDim.y) Vector{}.store(output + row * joint.hidden);

@@ -33,22 +33,10 @@ struct FrameRows {
   }
 
   __device__ bool holds(int u) const { return begin <= u && u < end; }
-  __device__ FrameRows in_lane(int lane) const {
-    FrameRows result;
-    result.begin = __shfl_sync(kAllLanes, begin, lane);
-    result.end = __shfl_sync(kAllLanes, end, lane);
-    result.origin = __shfl_sync(kAllLanes, origin, lane);
-    return result;
-  }
 };
 
-__device__ __forceinline__ void add_to(Real* destination, const Real (&sums)[kLaneUnits]) {
-  const LaneReals before = LaneReals::load(destination);
-  LaneReals::from([&](int j) { return before[j] + sums[j]; }).store(destination);
-}
-
 template <bool kRelu, bool kDropout>
-__global__ void __launch_bounds__(kSumWarps* kWarp)
+__global__ void __launch_bounds__(kSumWarps* kWarp, kHalfPrecision ? 4 : 2)
     frame_sum_kernel(Batch batch, Joint joint, CellList list, Chunk chunk, const Row* rows, Scalar* d_hidden,
                      Real* d_encoder) {
   __shared__ LaneReals warp_sums[kSumWarps][kGroupFrames][kWarp];
@@ -81,42 +69,52 @@ __global__ void __launch_bounds__(kSumWarps* kWarp)
       any = true;
       const int begin = __reduce_min_sync(kAllLanes, own.end ? own.begin : end);
       const uint32_t own_key = keys.frame(item, first_t + lane % kGroupFrames);
-      FrameRows frames[kGroupFrames];
       uint32_t frame_keys[kGroupFrames];
       LaneScalars encoded[kGroupFrames] = {};
+      const unsigned present = __ballot_sync(kAllLanes, own.end > 0);
+      const Scalar* encoder = static_cast<const Scalar*>(joint.encoder) + first_frame * joint.hidden + column;
 #pragma unroll
       for (int f = 0; f < kGroupFrames; ++f) {
-        frames[f] = own.in_lane(f);
         frame_keys[f] = kDropout ? __shfl_sync(kAllLanes, own_key, f) : 0;
-        const Scalar* encoder = static_cast<const Scalar*>(joint.encoder) + (first_frame + f) * joint.hidden;
-        if (frames[f].end) encoded[f] = LaneScalars::load(encoder + column);
+        if (present >> f & 1) encoded[f] = LaneScalars::load(encoder + f * joint.hidden);
       }
 
-      for (int u = begin + warp; owns && u < end; u += kSumWarps) {
-        const Scalar* predictor = static_cast<const Scalar*>(joint.predictor);
-        const LaneScalars predicted = LaneScalars::load(predictor + (int64_t(item) * batch.positions + u) * joint.hidden + column);
-        LaneScalars incoming[kGroupFrames] = {};
-        int first_row = -1;
+      struct Position {
+        LaneScalars predicted, incoming[kGroupFrames];
+        unsigned holders;
+      };
+      const Scalar* predictor = static_cast<const Scalar*>(joint.predictor) + int64_t(item) * batch.positions * joint.hidden + column;
+      const auto in_frame = [&](int f, int u) { return d_hidden + column + unsigned(__shfl_sync(kAllLanes, own.origin + u, f) * joint.hidden); };
+      const auto fetch = [&](int u) {
+        Position position{};
+        position.holders = __ballot_sync(kAllLanes, own.holds(u));
+        if (position.holders) position.predicted = LaneScalars::load(predictor + int64_t(u) * joint.hidden);
 #pragma unroll
-        for (int f = kGroupFrames - 1; f >= 0; --f) {
-          if (!frames[f].holds(u)) continue;
-          first_row = frames[f].origin + u;
-          incoming[f] = LaneScalars::load(d_hidden + int64_t(first_row) * joint.hidden + column);
+        for (int f = 0; f < kGroupFrames; ++f) {
+          const Scalar* source = in_frame(f, u);
+          if (owns && position.holders >> f & 1) position.incoming[f] = LaneScalars::load(source);
         }
-        if (first_row < 0) continue;
+        return position;
+      };
+      Position next = fetch(begin + warp);
+      for (int u = begin + warp; u < end; u += kSumWarps) {
+        const Position position = next;
+        next = fetch(u + kSumWarps);
+        if (position.holders == 0) continue;
         const uint32_t position_key = keys.position(item, u);
         Real share[kLaneUnits] = {};
 #pragma unroll
         for (int f = 0; f < kGroupFrames; ++f) {
+          const LaneScalars kept = mask(position.incoming[f], frame_keys[f] ^ position_key);
+          const LaneReals terms = through_activation<kRelu>(kept, encoded[f], position.predicted);
 #pragma unroll
           for (int j = 0; j < kLaneUnits; ++j) {
-            const Real kept = mask(incoming[f][j], frame_keys[f] ^ position_key, j);
-            const Real term = through_activation<kRelu>(kept, encoded[f][j] + predicted[j]);
-            sums[f][j] += term;
-            share[j] += term;
+            sums[f][j] += terms[j];
+            share[j] += terms[j];
           }
         }
-        LaneScalars::from([&](int j) { return share[j]; }).store(d_hidden + int64_t(first_row) * joint.hidden + column);
+        Scalar* first_read = in_frame(__ffs(position.holders) - 1, u);
+        if (owns) LaneScalars::from([&](int j) { return share[j]; }).store(first_read);
       }
     }
 
@@ -132,7 +130,7 @@ __global__ void __launch_bounds__(kSumWarps* kWarp)
 #pragma unroll
         for (int j = 0; j < kLaneUnits; ++j) total[j] += part[j];
       }
-      add_to(d_encoder + (first_frame + f) * joint.hidden + column, total);
+      add_in_memory<kLaneUnits>(d_encoder + (first_frame + f) * joint.hidden + column, total);
     }
     __syncthreads();
   }
@@ -169,7 +167,7 @@ __global__ void __launch_bounds__(kSumWarps* kWarp)
 #pragma unroll
       for (int i = 0; i < kGroupsAtOnce * kLaneUnits; ++i) sums[i % kLaneUnits] += shares[i / kLaneUnits][i % kLaneUnits];
     }
-    if (column < hidden) add_to(d_predictor + (int64_t(item) * batch.positions + u) * hidden + column, sums);
+    if (column < hidden) add_in_memory<kLaneUnits>(d_predictor + (int64_t(item) * batch.positions + u) * hidden + column, sums);
   }
 }
 

@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads)
   arcs.store(batch, row.item, row.t, row.u, row.label, tokens, true, [&](int column) {
     if (column < batch.tokens && column != batch.blank) return softmax.picks[SoftmaxParts::kLabel * chunk.capacity + index];
     const int pick = column == batch.blank ? SoftmaxParts::kBlank : SoftmaxParts::kDuration + column - batch.tokens;
-    return softmax.picks[pick * chunk.capacity + index] + (bias ? Real(bias[column]) : 0);
+    return fma(softmax.picks[pick * chunk.capacity + index], softmax.keep_scale, bias ? Real(bias[column]) : Real(0));
   });
 }
 
@@ -139,7 +139,7 @@ Totals start_totals(Context& context, const Batch& batch, const Joint& joint, co
   const Real input_scale = joint.keep_scale / kHiddenShrink;
   Totals totals{{nullptr, batch.items / batch.hypotheses * batch.frames * hidden, 1, input_scale, gradients.encoder},
                 {nullptr, batch.items * batch.positions * hidden, 1, input_scale, gradients.predictor},
-                {nullptr, batch.columns() * hidden, splits, 1, gradients.weight},
+                {nullptr, batch.columns() * hidden, splits, joint.keep_scale, gradients.weight},
                 {nullptr, batch.columns(), splits, 1, gradients.bias}};
   // The bias comes last, because its size alone could break the others' alignment.
   Total* const all[] = {&totals.encoder, &totals.predictor, &totals.weight, &totals.bias};
@@ -204,6 +204,7 @@ void score_joint(Context& context, const Batch& batch, const Joint& joint, Arcs 
                              batch.blank,
                              chunks.capacity,
                              rows,
+                             joint.keep_scale,
                              projection.token_bias,
                              context.scratch<ExpSum<Real>>(capacity * column_tiles),
                              context.scratch<Real>(capacity * picks)};
@@ -241,7 +242,7 @@ void compute_joint_gradients(Context& context, const Batch& batch, const Upstrea
 
   chunks.for_each([&](Chunk chunk) {
     compute_hidden(context, batch, joint, list, chunk, upstream, unit, rows, hidden);
-    logits.run(context, chunk, {batch, upstream, rows, projection.token_bias, d_logits, columns});
+    logits.run(context, chunk, {batch, upstream, rows, joint.keep_scale, projection.token_bias, d_logits, columns});
     if (gradients.weight) parameters.run(context, chunk, {totals.weight.sums, totals.bias.sums, batch.columns(), joint.hidden});
     if (inputs) {
       inputs->run(context, chunk, {hidden, joint.hidden, kHiddenShrink});

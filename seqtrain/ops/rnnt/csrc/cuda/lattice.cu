@@ -10,6 +10,7 @@ namespace seqtrain::rnnt {
 namespace {
 
 constexpr int kMaxSweepThreads = 512;
+constexpr int kCellThreads = 256;
 constexpr int kLookahead = 8;
 constexpr int kShortDuration = 4;
 constexpr size_t kMaxRecentBytes = 48 * 1024;
@@ -27,6 +28,8 @@ __device__ void check_values(const Batch& batch, int item) {
   }
 }
 
+__device__ __forceinline__ void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 // `recent_rows` diagonals fit in shared memory; with 0, earlier scores are read back from `all_scores`.
 template <Sweep kSweep, bool kTimed>
 __device__ void sweep_item(ItemLattice<kTimed>& item, double* all_scores, int recent_rows) {
@@ -37,14 +40,11 @@ __device__ void sweep_item(ItemLattice<kTimed>& item, double* all_scores, int re
   Diagonals<double> scores = item.view(all_scores);
   Diagonals<double> recent = recent_rows ? Diagonals<double>{recent_scores, recent_rows, scores.width, 0} : scores;
   const int lookahead = kStep * lesser(kLookahead, scores.rows);
-  const int planes = Arcs::kDuration + (kTimed ? item.lattice.batch.durations : 0);
   for (int remaining = item.diagonals(); remaining > 0; --remaining) {
 #pragma unroll 1
     for (int u = threadIdx.x; u <= item.labels; u += blockDim.x) {
-      const Real* ahead = &item.arcs(lookahead, u);
-      for (int plane = Arcs::kBlank; plane < planes; ++plane) {
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(ahead + plane * item.plane));
-      }
+      prefetch(&item.arcs(lookahead, u));
+      for (int k = 0; kTimed && k < item.lattice.batch.durations; ++k) prefetch(&item.duration_arc(k, lookahead, u));
       if (unsigned(item.diagonal - u) < unsigned(item.frames)) {
         const double score = item.template score<kSweep>(recent, u);
         recent[u] = score;
@@ -81,7 +81,7 @@ template <Sweep kSweep, bool kTimed>
 __device__ void sweep_in_registers(ItemLattice<kTimed>& item, double* all_scores) {
   __shared__ double handed_over[2][kMaxSweepThreads + 2];
   constexpr bool kForward = kSweep == Sweep::kAlphas;
-  constexpr int kStep = kForward ? 1 : -1, kAhead = kTimed ? kLookahead / 2 : kLookahead;
+  constexpr int kStep = kForward ? 1 : -1, kAhead = kTimed ? 2 : kLookahead;
   // Blanks last 1 to kBlanks frames, and labels 0 to kLabels - 1.
   constexpr int kBlanks = kTimed ? kShortDuration : 1, kLabels = kTimed ? kShortDuration + 1 : 1;
   if (item.diagonals() == 0) return;
@@ -91,28 +91,37 @@ __device__ void sweep_in_registers(ItemLattice<kTimed>& item, double* all_scores
   const unsigned frames = u <= item.labels ? item.frames : 0;
   int t = item.diagonal - u;
 
-  int plane_of[kLabels] = {};  // 0 for a duration that is not in use
+  int choice_of[kLabels];  // -1 for a duration that is not in use
 #pragma unroll
-  for (int d = 0; kTimed && d < kLabels; ++d) {
-    for (int k = 0; k < item.lattice.batch.durations; ++k) plane_of[d] = item.lattice.durations[k] == d ? Arcs::kDuration + k : plane_of[d];
+  for (int d = 0; d < kLabels; ++d) {
+    choice_of[d] = -1;
+    for (int k = 0; k < item.lattice.batch.durations; ++k) choice_of[d] = item.lattice.durations[k] == d ? k : choice_of[d];
   }
   struct Fetched {
-    Real blank, label, durations[kLabels];
-  } ahead[kAhead];
-  const auto fetch = [&](Fetched& arcs) {
-    const auto read = [&](int plane, int back) {
-      const int fetched_t = item.diagonal - u;
-      return plane && unsigned(fetched_t) < frames && fetched_t >= back ? item.arc(plane, -back, u) : -kInfinity;
-    };
-    arcs.blank = read(Arcs::kBlank, 0);
-    arcs.label = read(Arcs::kLabel, 0);
-    // An alpha needs each duration from the cell that it leads here from.
-#pragma unroll
-    for (int d = 0; kTimed && d < kLabels; ++d) arcs.durations[d] = read(plane_of[d], kForward ? d : 0);
-    item.advance(kStep);
+    Real blank = -kInfinity, label = -kInfinity, durations[kLabels];
   };
+  // A whole round's arcs are fetched together, because waiting for one load also waits for most issued after it.
+  Fetched next_round[kAhead];
+  const auto fetch_round = [&] {
 #pragma unroll
-  for (Fetched& arcs : ahead) fetch(arcs);
+    for (int slot = 0; slot < kAhead; ++slot, item.advance(kStep)) {
+      const int fetched_t = item.diagonal - u;
+      const bool real = unsigned(fetched_t) < frames;
+      Fetched& arcs = next_round[slot] = {};
+      if (real) {
+        const TokenArcs token = item.arcs[u];
+        arcs.blank = token.blank;
+        arcs.label = token.label;
+      }
+#pragma unroll
+      for (int d = 0; kTimed && d < kLabels; ++d) {
+        // An alpha needs each duration from the cell that it leads here from.
+        const int back = kForward ? d : 0;
+        arcs.durations[d] = real && choice_of[d] >= 0 && fetched_t >= back ? item.duration_arc(choice_of[d], -back, u) : -kInfinity;
+      }
+    }
+  };
+  fetch_round();
   if (u < 2) handed_over[u][kForward ? 0 : blockDim.x + 1] = -INFINITY;
 
   // Forward: this position's alphas plus their blank, or label. Backward: its betas, and the next position's.
@@ -121,10 +130,13 @@ __device__ void sweep_in_registers(ItemLattice<kTimed>& item, double* all_scores
   double received = kForward && u == 0 ? 0 : -INFINITY;
   if (!kForward && u == item.labels) by_blank.push(0);
   for (int remaining = item.diagonals(); remaining > 0; remaining -= kAhead) {
+    Fetched round[kAhead];
+#pragma unroll
+    for (int slot = 0; slot < kAhead; ++slot) round[slot] = next_round[slot];
+    fetch_round();
 #pragma unroll
     for (int slot = 0; slot < kAhead; ++slot, t += kStep, scores.advance(kStep)) {
-      const Fetched arcs = ahead[slot];
-      fetch(ahead[slot]);
+      const Fetched& arcs = round[slot];
       const double sigma = kTimed ? item.lattice.sigma : 0;
       const double blank = arcs.blank - sigma, label = arcs.label + (item.delay_reward(t) - sigma);
       const auto lasting = [&](int d, double score) { return kTimed ? score + arcs.durations[kTimed ? d : 0] : score; };
@@ -184,19 +196,29 @@ __global__ void __launch_bounds__(kMaxSweepThreads, 1)
   if (threadIdx.x == 0) item.trace_best_path(label_frames + int64_t(item.item) * (lattice.batch.positions - 1));
 }
 
-// Threads follow the skewed order, which most of the traffic is in.
+// Threads follow the skewed order, which the inputs are in. Their records pass through shared memory, so that
+// neighbouring lanes write each one in a piece.
 template <bool kTimed>
-__global__ void cell_gradient_kernel(const __grid_constant__ Lattice lattice, GradientRules rules, int blocks_per_item,
-                                     Real* cell_gradients) {
+__global__ void __launch_bounds__(kCellThreads)
+    cell_gradient_kernel(const __grid_constant__ Lattice lattice, GradientRules rules, int blocks_per_item,
+                         Real* cell_gradients) {
+  constexpr int kStride = CellGradient::kDuration + (kTimed ? kMaxDurations : 0) + 1;
+  __shared__ Real records[kCellThreads][kStride];
+  __shared__ int destinations[kCellThreads];
   await_previous_kernel();
   const Batch& batch = lattice.batch;
-  const int index = blockIdx.x % blocks_per_item * blockDim.x + threadIdx.x;
-  if (index >= batch.item_cells()) return;
+  const int first = blockIdx.x % blocks_per_item * kCellThreads, index = first + threadIdx.x;
   const int u = index % batch.positions;
   const int t = (index / batch.positions + batch.frames - u % batch.frames) % batch.frames;
   const ItemLattice<kTimed> item(lattice, blockIdx.x / blocks_per_item, t + u);
-  Real* record = cell_gradients + batch.cell(item.item, t, u) * CellGradient::size(batch);
-  t < item.frames && u <= item.labels ? item.gradient(u, rules, record) : item.clear(record);
+  t < item.frames && u <= item.labels ? item.gradient(u, rules, records[threadIdx.x]) : item.clear(records[threadIdx.x]);
+  destinations[threadIdx.x] = t * batch.positions + u;
+  __syncthreads();
+  const int size = kTimed ? CellGradient::size(batch) : CellGradient::kDuration;
+  Real* output = cell_gradients + batch.cell(item.item, 0, 0) * size;
+  for (int i = threadIdx.x; i < lesser(kCellThreads, batch.item_cells() - first) * size; i += kCellThreads) {
+    output[int64_t(destinations[i / size]) * size + i % size] = records[i / size][i % size];
+  }
 }
 
 int longest_duration(const Lattice& lattice) {
@@ -232,10 +254,9 @@ void find_best_paths(Context& context, const Lattice& lattice, int64_t* label_fr
 }
 
 void compute_cell_gradients(Context& context, const Lattice& lattice, GradientRules rules, Real* cell_gradients) {
-  constexpr int kThreads = 256;
-  const int blocks_per_item = ceil_div(lattice.batch.item_cells(), kThreads);
+  const int blocks_per_item = ceil_div(lattice.batch.item_cells(), kCellThreads);
   const auto kernel = lattice.batch.durations ? cell_gradient_kernel<true> : cell_gradient_kernel<false>;
-  launch(context, kernel, {int64_t(lattice.batch.items) * blocks_per_item, kThreads}, lattice, rules, blocks_per_item,
+  launch(context, kernel, {int64_t(lattice.batch.items) * blocks_per_item, kCellThreads}, lattice, rules, blocks_per_item,
          cell_gradients);
 }
 

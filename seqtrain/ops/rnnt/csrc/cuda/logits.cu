@@ -15,10 +15,9 @@ struct RowLayout {
   int lanes;  // per row
   int blocks_per_item;
 
-  explicit RowLayout(const Batch& batch) : lanes(1) {
-    while (lanes < kWarp && lanes * kInFlight * kVector < batch.tokens) lanes *= 2;
-    // Two lanes side by side use a whole 32-byte sector.
-    lanes = greater(lanes, 2);
+  // Lanes take about `rounds` rounds of loads each. Two side by side use a whole 32-byte sector.
+  RowLayout(const Batch& batch, int rounds) : lanes(2) {
+    while (lanes < kWarp && lanes * rounds * kInFlight * kVector < batch.tokens) lanes *= 2;
     blocks_per_item = ceil_div(batch.item_cells(), kThreads / lanes);
   }
   Grid grid(const Batch& batch) const { return {int64_t(batch.items) * blocks_per_item, kThreads}; }
@@ -130,13 +129,14 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void score_logits(Context& context, const Batch& batch, const void* logits, bool normalise, Arcs arcs) {
-  const RowLayout layout(batch);
+  // A row ends in a long stretch of one lane's work, so a warp should have several rows to share it.
+  const RowLayout layout(batch, 4);
   launch(context, score_kernel, layout.grid(batch), batch, layout, static_cast<const Scalar*>(logits), normalise, arcs);
 }
 
 void compute_logit_gradient(Context& context, const Batch& batch, const Upstream& upstream, const void* logits,
                             void* gradient) {
-  const RowLayout layout(batch);
+  const RowLayout layout(batch, 1);
   launch(context, gradient_kernel, layout.grid(batch), batch, layout, upstream, static_cast<const Scalar*>(logits),
          static_cast<Scalar*>(gradient));
 }

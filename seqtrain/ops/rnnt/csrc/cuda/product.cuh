@@ -6,7 +6,8 @@
 // Results are never stored as such: each warp hands 16 rows of a tile to an epilogue, in the tensor cores' layout.
 // Lane 4g + q holds, in sums[4j + 2r + e], the tile's column 8j + 2q + e of the warp's row g + 8r.
 //
-// An epilogue has `kOverCells`, `State prepare(row)`, which runs before the tile so that its loads are hidden, and
+// An epilogue has `kOverCells`; `kHeavy`, if it takes long enough to be worth hiding behind another tile's products;
+// `State prepare(row)`, which runs before the tile so that its loads are hidden; and
 // `finish<kWidth>(state, tile, row, sums, column_sums)`, where `row` is the lane's first.
 #pragma once
 
@@ -14,6 +15,8 @@
 
 namespace seqtrain::rnnt {
 namespace {
+
+constexpr int kWidestTile = 320;
 
 struct Matrix {
   const Scalar* data;

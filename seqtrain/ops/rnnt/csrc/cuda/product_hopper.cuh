@@ -1,8 +1,9 @@
 // The products of product.cuh for 16-bit types on Hopper.
 //
-// Blocks are persistent and work in pairs on tiles of 256 x kWidth. In each, one thread feeds a ring of stages
-// through the copy engine: its own 128 rows of `a`, and half of `b`, which it multicasts to both. Two warpgroups
-// multiply 64 rows each, and the ring fills with the next tile while they run the epilogue.
+// Blocks are persistent and work in pairs, one above the other in a tile. In each, one thread feeds a ring of stages
+// through the copy engine: its own rows of `a`, and half of `b`, which it multicasts to both. Two warpgroups multiply.
+// They share each tile, which loads the least; or, with a heavy epilogue, they take turns at whole tiles, so that one's
+// epilogue runs during the other's products.
 #pragma once
 
 #include "cuda/hopper.cuh"
@@ -15,15 +16,25 @@ using namespace hopper;
 
 constexpr int kPair = 2;
 constexpr int kConsumers = 2;
-constexpr int kConsumerRows = 64;
-constexpr int kBlockRows = kConsumers * kConsumerRows;
+constexpr int kBandRows = 64;  // of one instruction
 constexpr int kDepth = kSwizzleColumns;
 constexpr int kRowBytes = 128;
 constexpr int kBoxBytes = 64 * kRowBytes;
 
-template <int kWidth>
-struct Ring {
-  static constexpr int kStageBytes = (kBlockRows + kWidth) * kRowBytes;
+template <typename Epilogue>
+struct Plan {
+  static constexpr bool kTurns = Epilogue::kHeavy;
+  static constexpr int kBands = kTurns ? 2 : 1;  // of a warpgroup
+  static constexpr int kSharers = kTurns ? 1 : kConsumers;
+  static constexpr int kBlockRows = kSharers * kBands * kBandRows;
+  static constexpr int kMaxWidth = kTurns ? 128 : kWidestTile;
+};
+
+template <int kTileWidth, typename Epilogue>
+struct Ring : Plan<Epilogue> {
+  static constexpr bool kOverCells = Epilogue::kOverCells;
+  static constexpr int kWidth = kTileWidth;
+  static constexpr int kBytesOfA = Plan<Epilogue>::kBlockRows * kRowBytes, kStageBytes = kBytesOfA + kWidth * kRowBytes;
   static constexpr int kStages = 224 * 1024 / kStageBytes;
 
   char stages[kStages][kStageBytes];
@@ -35,83 +46,95 @@ struct Ring {
     __device__ __forceinline__ void advance() {
       if (++stage == kStages) stage = 0, lap ^= 1;
     }
+    __device__ __forceinline__ void skip(int steps) {
+      lap ^= (stage + steps) / kStages & 1;
+      stage = (stage + steps) % kStages;
+    }
   };
 };
 
-template <int kWidth, bool kOverCells>
-__device__ __forceinline__ void feed_tile(Ring<kWidth>& ring, typename Ring<kWidth>::Cursor& cursor, const CUtensorMap& a,
+template <typename Ring>
+__device__ __forceinline__ void feed_tile(Ring& ring, typename Ring::Cursor& cursor, const CUtensorMap& a,
                                           const CUtensorMap& b, const Tile& tile, int rank) {
-  const int row = tile.row + rank * kBlockRows;
+  const int row = tile.row + rank * Ring::kBlockRows;
   for (int step = tile.begin; step < tile.end; ++step, cursor.advance()) {
     Barrier& full = ring.full[cursor.stage];
     ring.empty[cursor.stage].wait(cursor.lap ^ 1);
-    full.arrive_expecting(Ring<kWidth>::kStageBytes);
-    const uint32_t a_stage = shared_address(ring.stages[cursor.stage]), b_stage = a_stage + kBlockRows * kRowBytes;
+    full.arrive_expecting(Ring::kStageBytes);
+    const uint32_t a_stage = shared_address(ring.stages[cursor.stage]), b_stage = a_stage + Ring::kBytesOfA;
     const int k = step * kDepth;
-    if constexpr (kOverCells) {
+    if constexpr (Ring::kOverCells) {
       const int half = rank * kDepth / kPair;
 #pragma unroll
-      for (int box = 0; box < kConsumers; ++box) copy_box(a_stage + box * kBoxBytes, a, k, row + box * 64, full);
+      for (int box = 0; box < Ring::kBlockRows / 64; ++box) copy_box(a_stage + box * kBoxBytes, a, k, row + box * 64, full);
 #pragma unroll
-      for (int box = 0; box < kWidth / 64; ++box) {
+      for (int box = 0; box < Ring::kWidth / 64; ++box) {
         multicast_box(b_stage + box * kBoxBytes + half * kRowBytes, b, k + half, tile.column + box * 64, full, kPair);
       }
     } else {
-      const int half = rank * kWidth / kPair;
+      const int half = rank * Ring::kWidth / kPair;
       copy_box(a_stage, a, row, k, full);
       multicast_box(b_stage + half * kRowBytes, b, tile.column + half, k, full, kPair);
     }
   }
 }
 
-template <int kWidth, bool kOverCells>
-__device__ __forceinline__ void multiply_tile(Ring<kWidth>& ring, typename Ring<kWidth>::Cursor& cursor, const Tile& tile,
-                                              int consumer, float (&sums)[kWidth / 2], float (&column_sums)[4]) {
-  constexpr int kSliceBytes = kOverCells ? 16 * kRowBytes : 16 * sizeof(Scalar);
+// Calls `issued` once the last products are under way.
+template <typename Ring, typename Issued>
+__device__ __forceinline__ void multiply_tile(Ring& ring, typename Ring::Cursor& cursor, const Tile& tile, int first_band,
+                                              float (&sums)[Ring::kBands][Ring::kWidth / 2], float (&column_sums)[4],
+                                              Issued issued) {
+  constexpr int kSliceBytes = Ring::kOverCells ? 16 * kRowBytes : 16 * sizeof(Scalar);
   const int lane = threadIdx.x % kWarp;
   const uint64_t ones = operand_descriptor(shared_address(ring.ones), kBoxBytes);
   int previous = 0;
+#pragma unroll 1
   for (int step = tile.begin; step < tile.end; ++step, cursor.advance()) {
     const uint32_t stage = shared_address(ring.stages[cursor.stage]);
-    const uint64_t a = operand_descriptor(stage + consumer * kBoxBytes, kBoxBytes);
-    const uint64_t b = operand_descriptor(stage + kBlockRows * kRowBytes, kBoxBytes);
+    const uint64_t a = operand_descriptor(stage + first_band * kBoxBytes, kBoxBytes);
+    const uint64_t b = operand_descriptor(stage + Ring::kBytesOfA, kBoxBytes);
     ring.full[cursor.stage].wait(cursor.lap);
     begin_products();
 #pragma unroll
     for (int slice = 0; slice < kDepth / 16; ++slice) {
       const int offset = slice * kSliceBytes / 16;
       const bool add = slice > 0 || step > tile.begin;
-      multiply<kWidth, kOverCells>(sums, a + offset, b + offset, add);
-      if constexpr (kOverCells) multiply<8, true>(column_sums, a + offset, ones, add);
+#pragma unroll
+      for (int band = 0; band < Ring::kBands; ++band) {
+        multiply<Ring::kWidth, Ring::kOverCells>(sums[band], a + band * kBoxBytes / 16 + offset, b + offset, add);
+      }
+      if constexpr (Ring::kOverCells) multiply<8, true>(column_sums, a + offset, ones, add);
     }
     commit_products();
     await_products<1>();
     if (step > tile.begin && lane < kPair) ring.empty[previous].arrive_in(lane);
     previous = cursor.stage;
   }
+  issued();
   await_products<0>();
   if (lane < kPair) ring.empty[previous].arrive_in(lane);
-  pin(sums);
-  if constexpr (kOverCells) pin(column_sums);
+#pragma unroll
+  for (int band = 0; band < Ring::kBands; ++band) pin(sums[band]);
+  if constexpr (Ring::kOverCells) pin(column_sums);
 }
 
 template <int kWidth, typename Epilogue>
 __global__ void __launch_bounds__((kConsumers + 1) * kWarpgroup, 1)
     product_kernel(const __grid_constant__ CUtensorMap a, const __grid_constant__ CUtensorMap b, Tiling full_tiling,
                    Chunk chunk, const __grid_constant__ Epilogue epilogue) {
-  constexpr bool kOverCells = Epilogue::kOverCells;
+  using Stages = Ring<kWidth, Epilogue>;
   extern __shared__ __align__(1024) char ring_memory[];
-  auto& ring = *reinterpret_cast<Ring<kWidth>*>(ring_memory);
+  auto& ring = *reinterpret_cast<Stages*>(ring_memory);
   await_previous_kernel();
-  const Tiling tiling = full_tiling.for_rows(kOverCells, chunk.rows());
+  const Tiling tiling = full_tiling.for_rows(Epilogue::kOverCells, chunk.rows());
   const int first_tile = blockIdx.x / kPair, tiles = tiling.tiles(), pairs = gridDim.x / kPair;
   if (first_tile >= tiles) return;
 
-  if (threadIdx.x < Ring<kWidth>::kStages) {
+  if (threadIdx.x < Stages::kStages) {
     ring.full[threadIdx.x].initialise(1);
-    ring.empty[threadIdx.x].initialise(kPair * kConsumers * kWarpgroup / kWarp);
+    ring.empty[threadIdx.x].initialise(kPair * Stages::kSharers * kWarpgroup / kWarp);
   }
-  if constexpr (kOverCells) {
+  if constexpr (Epilogue::kOverCells) {
     for (int i = threadIdx.x; i < sizeof(ring.ones) / sizeof(ring.ones[0]); i += blockDim.x) {
       ring.ones[i] = Pack<Scalar, 2>::from([](int) { return 1.f; });
     }
@@ -120,34 +143,46 @@ __global__ void __launch_bounds__((kConsumers + 1) * kWarpgroup, 1)
   sync_cluster();
 
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup, 0), rank = cluster_rank();
-  typename Ring<kWidth>::Cursor cursor;
+  typename Stages::Cursor cursor;
   if (warpgroup == kConsumers) {
     give_up_registers<40>();
     if (threadIdx.x % kWarpgroup == 0) {
-      for (int index = first_tile; index < tiles; index += pairs) {
-        feed_tile<kWidth, kOverCells>(ring, cursor, a, b, tiling[index], rank);
-      }
+      for (int index = first_tile; index < tiles; index += pairs) feed_tile(ring, cursor, a, b, tiling[index], rank);
     }
     __syncwarp();
     // A block's shared memory must outlive its partner's last signals.
     sync_cluster();
   } else {
     claim_registers<232>();
-    for (int index = first_tile; index < tiles; index += pairs) {
+    const int turn = Stages::kTurns ? warpgroup : 0, first_band = Stages::kTurns ? 0 : warpgroup;
+    cursor.skip(turn * tiling.steps);
+    for (int index = first_tile + turn * pairs; index < tiles; index += kConsumers / Stages::kSharers * pairs) {
       const Tile tile = tiling[index];
       if (tile.begin == tile.end) continue;
-      const int row = tile.row + rank * kBlockRows + threadIdx.x / kWarp * 16 + threadIdx.x % kWarp / 4;
-      const auto state = epilogue.prepare(row);
-      float sums[kWidth / 2], column_sums[4];
-      multiply_tile<kWidth, kOverCells>(ring, cursor, tile, warpgroup, sums, column_sums);
-      epilogue.template finish<kWidth>(state, tile, row, sums, column_sums);
+      const int row = tile.row + rank * Stages::kBlockRows + first_band * kBandRows + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4;
+      decltype(epilogue.prepare(0)) states[Stages::kBands];
+#pragma unroll
+      for (int band = 0; band < Stages::kBands; ++band) states[band] = epilogue.prepare(row + band * kBandRows);
+      float sums[Stages::kBands][kWidth / 2], column_sums[4];
+      if (Stages::kTurns && index > first_tile) await_warpgroup(1 + turn);
+      multiply_tile(ring, cursor, tile, first_band, sums, column_sums, [&] {
+        if (Stages::kTurns && index + pairs < tiles) signal_warpgroup(2 - turn);
+      });
+      if (Stages::kTurns) cursor.skip(tiling.steps);
+#pragma unroll
+      for (int band = 0; band < Stages::kBands; ++band) {
+        epilogue.template finish<kWidth>(states[band], tile, row + band * kBandRows, sums[band], column_sums);
+      }
     }
     sync_cluster();
   }
 }
 
 template <typename Epilogue>
-class Product {
+class Product : Plan<Epilogue> {
+  using Plan<Epilogue>::kBlockRows, Plan<Epilogue>::kMaxWidth;
+  static constexpr bool kOverCells = Epilogue::kOverCells;
+
  public:
   const Tiling tiling;
 
@@ -160,23 +195,21 @@ class Product {
   void run(Context& context, Chunk chunk, const Epilogue& epilogue) const { run_from<128>(context, chunk, epilogue); }
 
  private:
-  static constexpr bool kOverCells = Epilogue::kOverCells;
-
   // Wide tiles reuse more of what they load, and narrow ones waste less past the last column.
   static int best_width(int columns) {
     const auto cost = [&](int width) { return ceil_div(columns, width) * (width + 48); };
     int best = 128;
-    for (int width = 192; width <= Epilogue::kMaxWidth; width += 64) best = cost(width) < cost(best) ? width : best;
+    for (int width = 192; width <= kMaxWidth; width += 64) best = cost(width) < cost(best) ? width : best;
     return best;
   }
 
   template <int kWidth>
   void run_from(Context& context, Chunk chunk, const Epilogue& epilogue) const {
-    if constexpr (kWidth < Epilogue::kMaxWidth) {
+    if constexpr (kWidth < kMaxWidth) {
       if (tiling.width > kWidth) return run_from<kWidth + 64>(context, chunk, epilogue);
     }
     const Grid grid{kPair * lesser(tiling.tiles(), multiprocessors() / kPair), (kConsumers + 1) * kWarpgroup,
-                    sizeof(Ring<kWidth>), kPair};
+                    sizeof(Ring<kWidth, Epilogue>), kPair};
     launch(context, product_kernel<kWidth, Epilogue>, grid, a_, b_, tiling, chunk, epilogue);
   }
 
