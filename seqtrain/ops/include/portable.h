@@ -81,17 +81,21 @@ SEQTRAIN_INLINE constexpr T round_up(T a, int64_t b) {
   return ceil_div(a, b) * T(b);
 }
 
-// In float32 on a GPU these two are the hardware's own, good to about two units in the last place.
-SEQTRAIN_INLINE Real exponential(Real x) {
+constexpr Real kLog2OfE = 1.4426950408889634;
+
+// In float32 on a GPU these three are the hardware's own, good to about two units in the last place.
+SEQTRAIN_INLINE Real power_of_two(Real x) {
 #ifdef __CUDA_ARCH__
   if constexpr (std::is_same_v<Real, float>) {
     float result;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(float(x) * 1.4426950408889634f));
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(float(x)));
     return result;
   }
 #endif
-  return std::exp(x);
+  return std::exp2(x);
 }
+
+SEQTRAIN_INLINE Real exponential(Real x) { return power_of_two(x * kLog2OfE); }
 
 SEQTRAIN_INLINE Real logarithm(Real x) {
 #ifdef __CUDA_ARCH__

@@ -44,15 +44,8 @@ struct SoftmaxParts {
   template <int kWidth>
   __device__ __forceinline__ void finish(State state, const Tile& tile, int row, Real (&sums)[kWidth / 2], Real (&)[4]) const {
     constexpr int kRuns = kWidth / kShuffled;
-    // The blank, then the durations; most tiles hold neither.
-#pragma unroll 1
-    for (int k = -1; k < durations; ++k) {
-      const int column = k < 0 ? blank : tokens + k;
-      if (unsigned(column - tile.column) >= kWidth) continue;
-      Real* destination = picks + (k < 0 ? kBlank : kDuration + k) * capacity + row;
-#pragma unroll
-      for (int r = 0; r < 2; ++r) pick<kWidth>(tile, sums, r, column, destination + 8 * r);
-    }
+    pick_columns<kWidth>(tile, sums, blank, 1, picks + kBlank * capacity + row);
+    pick_columns<kWidth>(tile, sums, tokens, durations, picks + kDuration * capacity + row);
 
     Real peaks[2] = {-kInfinity, -kInfinity};
 #pragma unroll
@@ -70,15 +63,33 @@ struct SoftmaxParts {
       ExpSum<Real> part{max_across(peaks[r], 4)};
       // Placed here, the selections fill issue slots that the exponentials leave free.
       pick<kWidth>(tile, sums, r, state.labels[r], picks + kLabel * capacity + row + 8 * r);
+      const Real offset = -kLog2OfE * part.shift();
       Real chains[2] = {};
 #pragma unroll
-      for (int i = 0; i < kRuns * kRun; ++i) chains[i % 2] += exponential(sums[slot(i / kRun, r, i % kRun)] - part.shift());
+      for (int i = 0; i < kRuns * kRun; ++i) chains[i % 2] += power_of_two(fma(sums[slot(i / kRun, r, i % kRun)], kLog2OfE, offset));
       part.sum = sum_across(chains[0] + chains[1], 4);
       if (threadIdx.x % 4 == 0) parts[int64_t(tile.column_index) * capacity + row + 8 * r] = part;
     }
   }
 
  private:
+  // Columns that are the same for every row; most tiles hold none of them.
+  template <int kWidth>
+  __device__ __forceinline__ void pick_columns(const Tile& tile, const Real (&sums)[kWidth / 2], int first, int count,
+                                               Real* destination) const {
+    const auto overlaps = [&](int begin, int size) { return count > 0 && first < begin + size && begin < first + count; };
+    if (!overlaps(tile.column, kWidth)) return;
+#pragma unroll
+    for (int run = 0; run < kWidth / kShuffled; ++run) {
+      if (!overlaps(tile.column + run * kShuffled, kShuffled)) continue;
+#pragma unroll
+      for (int i = 0; i < 2 * kRun; ++i) {
+        const int k = first_column(tile, run) + i / 2 - first;
+        if (unsigned(k) < count) destination[k * capacity + i % 2 * 8] = sums[slot(run, i % 2, i / 2)];
+      }
+    }
+  }
+
   // Registers cannot be indexed at run time, so this selects the run first and then the element.
   template <int kWidth>
   __device__ __forceinline__ static void pick(const Tile& tile, const Real (&sums)[kWidth / 2], int r, int column,
@@ -109,42 +120,45 @@ struct LogitGradient {
   Scalar* d_logits;
   int stride;
 
+  // Each of a row's four lanes also writes one of the four values that its two rows are given outright.
   struct State {
-    Row rows[2];
+    Real offsets[2], scales[2], given;
+    int given_column;
   };
-  __device__ __forceinline__ State prepare(int row) const { return {{rows[row], rows[row + 8]}}; }
+  __device__ __forceinline__ State prepare(int row) const {
+    const Row& own = rows[row + threadIdx.x % 4 / 2 * 8];
+    const bool label = threadIdx.x % 2;
+    return {{rows[row].offset, rows[row + 8].offset}, {rows[row].scale, rows[row + 8].scale},
+            *(label ? &own.d_label : &own.d_blank), label ? own.label : batch.blank};
+  }
 
   template <int kWidth>
   __device__ __forceinline__ void finish(const State& state, const Tile& tile, int row, Real (&sums)[kWidth / 2],
                                          Real (&)[4]) const {
-    // Each of a row's four lanes fetches one of the four values that its two rows are given outright.
-    const int q = threadIdx.x % 4;
-    const Row own = q / 2 ? state.rows[1] : state.rows[0];
-    const Real* record = upstream.record(batch, batch.cell(own.item, own.t, own.u));
-    Scalar* own_row = d_logits + int64_t(row + q / 2 * 8) * stride;
-    const auto in_tile = [&](int column) { return own.item >= 0 && unsigned(column - tile.column) < kWidth; };
-    const int given_column = q % 2 ? own.label : batch.blank;
-    const Real given = in_tile(given_column) ? record[q % 2 ? CellGradient::kLabel : CellGradient::kBlank] : 0;
-
 #pragma unroll
     for (int run = 0; run < kWidth / kShuffled; ++run) {
       const int column = first_column(tile, run);
       const auto bias = Pack<Real, kRun>::load(token_bias + column);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const Row& cell = state.rows[r];
         const auto values = Pack<Scalar, kRun>::from([&](int i) {
           const Real logit = fma(sums[slot(run, r, i)], keep_scale, bias[i]);
           // A NaN that fmin drops still reaches every gradient through the given columns.
-          return cell.scale * fmin(cell.weight * exponential(logit - cell.shift), upstream.clamp);
+          return state.scales[r] * fmin(power_of_two(fma(logit, kLog2OfE, state.offsets[r])), upstream.clamp);
         });
         if (column < stride) values.store(d_logits + int64_t(row + 8 * r) * stride + column);
       }
     }
 
     __syncwarp();
-    if (in_tile(given_column)) own_row[given_column] = Scalar(own.scale * upstream.bounded(given));
-    for (int k = q % 2; k < batch.durations; k += 2) {
+    const int own_index = row + threadIdx.x % 4 / 2 * 8;
+    Scalar* own_row = d_logits + int64_t(own_index) * stride;
+    const auto in_tile = [&](int column) { return unsigned(column - tile.column) < kWidth; };
+    if (in_tile(state.given_column)) own_row[state.given_column] = Scalar(state.given);
+    if (batch.durations == 0 || !(in_tile(batch.tokens) || in_tile(batch.columns() - 1))) return;
+    const Row own = rows[own_index];
+    const Real* record = upstream.record(batch, batch.cell(own.item, own.t, own.u));
+    for (int k = threadIdx.x % 2; own.item >= 0 && k < batch.durations; k += 2) {
       if (!in_tile(batch.tokens + k)) continue;
       own_row[batch.tokens + k] = Scalar(own.scale * upstream.bounded(record[CellGradient::kDuration + k]));
     }

@@ -10,8 +10,9 @@ namespace {
 
 // What the matrix kernels need to know about a row, in one place so that they can fetch it early.
 struct alignas(16) Row {
-  int item, t, u, label;      // item is -1 in the rows that fill up a chunk
-  Real shift, weight, scale;  // backward only: the row's gradient is scale * weight * exp(logit - shift)
+  int item, t, u, label;  // item is -1 in the rows that fill up a chunk
+  // Backward only: the row's gradient is scale * exp(logit) * 2^offset, but for the blank's and the label's.
+  Real offset, scale, d_blank, d_label;
 };
 
 __device__ __forceinline__ Real joint_tanh(Real x) {
@@ -98,7 +99,7 @@ __global__ void __launch_bounds__(kHiddenThreads)
   const DropoutKeys keys(kDropout ? joint.seed : nullptr);
 
   if (const int index = threadIdx.y * blockDim.x + threadIdx.x; index < kHiddenRows) {
-    Row row{-1, 0, 0, -1, kInfinity, 0, 0};
+    Row row{-1, 0, 0, -1, -kInfinity, 0, 0, 0};
     if (first_row + index < count) {
       const int64_t number = chunk.first + first_row + index;
       const int frame = list.frame_holding(number);
@@ -108,9 +109,10 @@ __global__ void __launch_bounds__(kHiddenThreads)
       row.label = batch.label_at(row.item, row.u);
       if (unit) {
         const Real* record = upstream.record(batch, batch.cell(row.item, row.t, row.u));
-        row.shift = record[CellGradient::kShift];
-        row.weight = record[CellGradient::kWeight];
+        row.offset = fma(record[CellGradient::kShift], -kLog2OfE, log2(record[CellGradient::kWeight]));
         row.scale = upstream.scale(row.item) / *unit;
+        row.d_blank = row.scale * upstream.bounded(record[CellGradient::kBlank]);
+        row.d_label = row.scale * upstream.bounded(record[CellGradient::kLabel]);
       }
       sources[index] = {row.item / batch.hypotheses * batch.frames + row.t, row.item * batch.positions + row.u,
                         keys.frame(row.item, row.t) ^ keys.position(row.item, row.u)};

@@ -2,18 +2,19 @@
 //
 //   d_encoder[t] += sum over u of g(t, u)        d_predictor[u] += sum over t of g(t, u)
 //
-// A block owns 8 frames by 128 units and reads their rows once, its warps taking positions in turn. It finishes the
-// first sum, and leaves its share of the second in place of the first row that it read for that position. A warp
+// A block owns 8 frames by a slice of units and reads their rows once, its warps taking positions in turn. It finishes
+// the first sum, and leaves its share of the second in place of the first row that it read for that position. A warp
 // per position then collects those. Every sum has one owner and a fixed order, so results repeat bit for bit.
 #pragma once
 
+#include "cuda/ampere.cuh"
 #include "hidden.cuh"
 
 namespace seqtrain::rnnt {
 namespace {
 
 constexpr int kGroupFrames = 8;
-constexpr int kLaneUnits = 4;
+constexpr int kLaneUnits = kHalfPrecision ? 4 : 2;
 constexpr int kSliceUnits = kWarp * kLaneUnits;
 constexpr int kSumWarps = 4;
 using LaneScalars = Pack<Scalar, kLaneUnits>;
@@ -35,15 +36,48 @@ struct FrameRows {
   __device__ bool holds(int u) const { return begin <= u && u < end; }
 };
 
+// A warp's positions on their way from global memory. Lane 4f + q copies a quarter of frame f's row.
+struct PositionQueue {
+  static constexpr int kSlots = sizeof(LaneScalars) == 8 ? 4 : 2;
+  struct alignas(16) Slot {
+    LaneScalars incoming[kGroupFrames][kWarp];  // zeros in the frames that lack the position
+    LaneScalars predicted[kWarp];
+  } slots[kSlots];
+
+  // `row` is null if this lane's frame lacks the position, and `predicted` if all do. Both have `units` left.
+  __device__ __forceinline__ void fetch(int turn, const Scalar* row, const Scalar* predicted, int units, const Scalar* anywhere) {
+    const int lane = threadIdx.x % kWarp;
+    Slot& slot = slots[turn % kSlots];
+    const auto copy = [&](LaneScalars* destination, const Scalar* source, int unit) {
+      const bool exists = source && unit < units;
+      ampere::copy_vector(reinterpret_cast<Scalar*>(destination) + unit, exists ? source + unit : anywhere, exists);
+    };
+#pragma unroll
+    for (int unit = 0; unit < kSliceUnits; unit += 4 * kVector) copy(slot.incoming[lane / 4], row, unit + lane % 4 * kVector);
+    if (lane * kVector < kSliceUnits) copy(slot.predicted, predicted, lane * kVector);
+    ampere::commit_copies();
+  }
+
+  // Waits for the oldest fetch. The slot of the one before it is free again afterwards.
+  __device__ __forceinline__ const Slot& take(int turn) const {
+    ampere::await_copies<kSlots - 2>();
+    __syncwarp();
+    return slots[turn % kSlots];
+  }
+};
+
 template <bool kRelu, bool kDropout>
-__global__ void __launch_bounds__(kSumWarps* kWarp, kHalfPrecision ? 4 : 2)
+__global__ void __launch_bounds__(kSumWarps* kWarp, 5)
     frame_sum_kernel(Batch batch, Joint joint, CellList list, Chunk chunk, const Row* rows, Scalar* d_hidden,
                      Real* d_encoder) {
-  __shared__ LaneReals warp_sums[kSumWarps][kGroupFrames][kWarp];
+  __shared__ union {
+    PositionQueue queue;
+    LaneReals sums[kGroupFrames][kWarp];
+  } warps[kSumWarps];
   await_previous_kernel();
   const int count = chunk.rows();
   if (count == 0) return;
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp;
   const int groups = ceil_div(batch.frames, kGroupFrames), slices = ceil_div(joint.hidden, kSliceUnits);
   // With one hypothesis the rows are in order of frame, which narrows the groups to visit at both ends.
   const auto group_of = [&](const Row& row, int otherwise) {
@@ -54,79 +88,74 @@ __global__ void __launch_bounds__(kSumWarps* kWarp, kHalfPrecision ? 4 : 2)
 
   for (int task = blockIdx.x; task < tasks; task += gridDim.x) {
     const int group = first_group + task / slices, utterance = group / groups, first_t = group % groups * kGroupFrames;
-    const int own_column = task % slices * kSliceUnits + lane * kLaneUnits;
-    const bool owns = own_column < joint.hidden;
-    const int column = owns ? own_column : 0;
+    const int first_unit = task % slices * kSliceUnits, column = first_unit + lane * kLaneUnits;
+    const bool owns = column < joint.hidden;
     const int64_t first_frame = int64_t(utterance) * batch.frames + first_t;
     const UnitMask<kDropout, kLaneUnits> mask(joint, keys, column);
     Real sums[kGroupFrames][kLaneUnits] = {};
     bool any = false;
 
     for (int item = utterance * batch.hypotheses; item < (utterance + 1) * batch.hypotheses; ++item) {
-      const FrameRows own(batch, list, chunk.first, count, item, first_t + lane % kGroupFrames);
+      const FrameRows own(batch, list, chunk.first, count, item, first_t + lane / 4);
       const int end = __reduce_max_sync(kAllLanes, own.end);
       if (end == 0) continue;
       any = true;
       const int begin = __reduce_min_sync(kAllLanes, own.end ? own.begin : end);
-      const uint32_t own_key = keys.frame(item, first_t + lane % kGroupFrames);
+      const uint32_t own_key = keys.frame(item, first_t + lane / 4);
       uint32_t frame_keys[kGroupFrames];
       LaneScalars encoded[kGroupFrames] = {};
       const unsigned present = __ballot_sync(kAllLanes, own.end > 0);
       const Scalar* encoder = static_cast<const Scalar*>(joint.encoder) + first_frame * joint.hidden + column;
 #pragma unroll
       for (int f = 0; f < kGroupFrames; ++f) {
-        frame_keys[f] = kDropout ? __shfl_sync(kAllLanes, own_key, f) : 0;
-        if (present >> f & 1) encoded[f] = LaneScalars::load(encoder + f * joint.hidden);
+        frame_keys[f] = kDropout ? __shfl_sync(kAllLanes, own_key, 4 * f) : 0;
+        if (owns && present >> 4 * f & 1) encoded[f] = LaneScalars::load(encoder + f * joint.hidden);
       }
 
-      struct Position {
-        LaneScalars predicted, incoming[kGroupFrames];
-        unsigned holders;
+      const Scalar* predictor = static_cast<const Scalar*>(joint.predictor) + int64_t(item) * batch.positions * joint.hidden + first_unit;
+      PositionQueue& queue = warps[warp].queue;
+      const auto position = [&](int turn) { return begin + warp + turn * kSumWarps; };
+      const auto fetch = [&](int turn) {
+        const int u = position(turn);
+        queue.fetch(turn, own.holds(u) ? d_hidden + int64_t(own.origin + u) * joint.hidden + first_unit : nullptr,
+                    u < end ? predictor + int64_t(u) * joint.hidden : nullptr, joint.hidden - first_unit, d_hidden);
       };
-      const Scalar* predictor = static_cast<const Scalar*>(joint.predictor) + int64_t(item) * batch.positions * joint.hidden + column;
-      const auto in_frame = [&](int f, int u) { return d_hidden + column + unsigned(__shfl_sync(kAllLanes, own.origin + u, f) * joint.hidden); };
-      const auto fetch = [&](int u) {
-        Position position{};
-        position.holders = __ballot_sync(kAllLanes, own.holds(u));
-        if (position.holders) position.predicted = LaneScalars::load(predictor + int64_t(u) * joint.hidden);
-#pragma unroll
-        for (int f = 0; f < kGroupFrames; ++f) {
-          const Scalar* source = in_frame(f, u);
-          if (owns && position.holders >> f & 1) position.incoming[f] = LaneScalars::load(source);
-        }
-        return position;
-      };
-      Position next = fetch(begin + warp);
-      for (int u = begin + warp; u < end; u += kSumWarps) {
-        const Position position = next;
-        next = fetch(u + kSumWarps);
-        if (position.holders == 0) continue;
+      for (int turn = 0; turn < PositionQueue::kSlots - 1; ++turn) fetch(turn);
+      for (int turn = 0; position(turn) < end; ++turn) {
+        const auto& slot = queue.take(turn);
+        fetch(turn + PositionQueue::kSlots - 1);
+        const int u = position(turn);
+        const unsigned holders = __ballot_sync(kAllLanes, own.holds(u));
+        if (holders == 0) continue;
+        const LaneScalars predicted = slot.predicted[lane];
         const uint32_t position_key = keys.position(item, u);
         Real share[kLaneUnits] = {};
 #pragma unroll
         for (int f = 0; f < kGroupFrames; ++f) {
-          const LaneScalars kept = mask(position.incoming[f], frame_keys[f] ^ position_key);
-          const LaneReals terms = through_activation<kRelu>(kept, encoded[f], position.predicted);
+          const LaneScalars kept = mask(slot.incoming[f][lane], frame_keys[f] ^ position_key);
+          const LaneReals terms = through_activation<kRelu>(kept, encoded[f], predicted);
 #pragma unroll
           for (int j = 0; j < kLaneUnits; ++j) {
             sums[f][j] += terms[j];
             share[j] += terms[j];
           }
         }
-        Scalar* first_read = in_frame(__ffs(position.holders) - 1, u);
-        if (owns) LaneScalars::from([&](int j) { return share[j]; }).store(first_read);
+        const int64_t first_read = __shfl_sync(kAllLanes, own.origin + u, __ffs(holders) - 1);
+        if (owns) LaneScalars::from([&](int j) { return share[j]; }).store(d_hidden + first_read * joint.hidden + column);
       }
+      ampere::await_copies<0>();
+      __syncwarp();
     }
 
     if (!any) continue;
 #pragma unroll
-    for (int f = 0; f < kGroupFrames; ++f) warp_sums[warp][f][lane] = LaneReals::from([&](int j) { return sums[f][j]; });
+    for (int f = 0; f < kGroupFrames; ++f) warps[warp].sums[f][lane] = LaneReals::from([&](int j) { return sums[f][j]; });
     __syncthreads();
     for (int f = warp; owns && f < kGroupFrames && first_t + f < batch.frames; f += kSumWarps) {
       Real total[kLaneUnits] = {};
 #pragma unroll
       for (int other = 0; other < kSumWarps; ++other) {
-        const LaneReals part = warp_sums[other][f][lane];
+        const LaneReals part = warps[other].sums[f][lane];
 #pragma unroll
         for (int j = 0; j < kLaneUnits; ++j) total[j] += part[j];
       }
