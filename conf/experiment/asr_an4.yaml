@@ -10,6 +10,7 @@ data:
   batch_seconds: 160
   buckets: 4
   repeat: 100
+  speeds: [0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.15]
   cache_seconds: 2400
 
 tokenizer:
@@ -24,18 +25,18 @@ model:
     dim: 128
     layers: 5
     feed_forward_dim: 512
-    conv_norm: batch
+    dropout: 0.15
     bias: false
     # On so little speech, an encoder that sees far emits labels by position rather than where they are said.
     attention_window: 4
     conv_kernel: 7
-    scale_input: true
   predictor:
-    context: 4
+    kind: lstm
+    dropout: 0.3
   ctc_weight: 1.0
 
 optim:
-  lr: 2.0e-3
+  lr: 4.0e-3
   weight_decay: 0.1
 
 trainer:

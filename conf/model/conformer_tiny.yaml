@@ -10,7 +10,6 @@ encoder:
   subsampling: 4
   subsampling_channels: 16
   conv_kernel: 15
-  conv_norm: batch
 predictor:
   dim: 32
 joint:

@@ -24,12 +24,12 @@ encoder:
   subsampling: 4  # or 8
   subsampling_channels: 128
   conv_kernel: 31
-  conv_norm: layer  # or batch
+  conv_norm: batch  # or layer
   dropout: 0.1
   attention_dropout: 0.0
   attention_window: null  # frames that a query sees on each side; null is all
   bias: true
-  scale_input: false
+  scale_input: true
 
 predictor:
   kind: stateless  # or lstm

@@ -31,7 +31,7 @@ def test_only_training_audio_is_perturbed():
             for _, length, labels, label_count, index in zip(*batch, strict=True):
                 utterance = data.utterances["val"][index]
                 speeds.add(round(utterance.duration * 8000 / length.item(), 2))
-                assert loader.dataset.dataset.tokenizer.decode(labels[:label_count].tolist()) == utterance.text
+                assert data.datasets["val"].tokenizer.decode(labels[:label_count].tolist()) == utterance.text
         assert speeds == expected_speeds
 
 

@@ -1,10 +1,12 @@
 import csv
 import json
+import signal
 import subprocess
 import sys
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from omegaconf import OmegaConf
 
 import seqtrain
@@ -63,6 +65,18 @@ def test_epochs_accumulation_and_workers_without_held_out_data(train, tmp_path):
 def test_a_sweep_gives_each_job_a_folder(train, tmp_path):
     train(tmp_path, "seed=4,5", "data.val=null", "data.test=null", "--multirun")
     assert [Checkpoint.read(tmp_path / job).config["seed"] for job in "01"] == [4, 5]
+
+
+class Terminator(Callback):
+    def on_train_batch_end(self, *_):
+        signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_terminated_run_does_not_report_success(train, tmp_path):
+    with pytest.raises(SystemExit) as stop:
+        train(tmp_path, f"trainer.callbacks=[{{_target_:{__name__}.Terminator}}]")
+    assert stop.value.code == 128 + signal.SIGTERM
+    assert not (tmp_path / "metrics.json").exists()
 
 
 def test_a_used_run_directory_is_refused(train, trained_run):

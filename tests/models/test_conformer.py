@@ -34,7 +34,7 @@ def test_attention_follows_its_formula(device, frames):
 
 @pytest.mark.parametrize(
     "encoder",
-    [{}, {"subsampling": 8, "conv_norm": "batch", "bias": False, "scale_input": True, "attention_window": 1}],
+    [{}, {"subsampling": 8, "conv_norm": "layer", "bias": False, "scale_input": False, "attention_window": 1}],
     ids=["4x", "8x"],
 )
 def test_output_does_not_depend_on_the_batch(device, encoder):

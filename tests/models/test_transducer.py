@@ -48,7 +48,7 @@ def test_trains_the_distribution_that_search_reads(activation):
     "options",
     [
         {"ctc_weight": 0.3, "fastemit_lambda": 0.01, "encoder": {"attention_window": 2}},
-        {"predictor": "lstm", "encoder": {"conv_norm": "batch"}, "joint": {"durations": [0, 1, 2], "sigma": 0.05}},
+        {"predictor": "lstm", "encoder": {"conv_norm": "layer"}, "joint": {"durations": [0, 1, 2], "sigma": 0.05}},
     ],
     ids=["rnnt", "tdt"],
 )

@@ -91,12 +91,12 @@ class ConformerEncoder(nn.Module):
         subsampling: int = 4,
         subsampling_channels: int = 256,
         conv_kernel: int = 31,
-        conv_norm: Literal["layer", "batch"] = "layer",
+        conv_norm: Literal["layer", "batch"] = "batch",
         dropout: float = 0.1,
         attention_dropout: float = 0.0,
         attention_window: int | None = None,
         bias: bool = True,
-        scale_input: bool = False,
+        scale_input: bool = True,
     ) -> None:
         super().__init__()
         if attention_window is not None and attention_window < 0:
