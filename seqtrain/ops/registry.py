@@ -1,7 +1,8 @@
 """Registers Python functions as `torch.ops.seqtrain` operators, and calls them the short way when nothing watches.
 
 A Python operator's trip through the dispatcher takes longer than a small problem's kernels. So only tracers, modes
-and tensor subclasses get the operator; plain eager calls run the same functions directly.
+and tensor subclasses get the operator; plain eager calls go straight to the binding, which attaches its own
+backward rule (include/autograd.h).
 """
 
 from collections.abc import Callable
@@ -31,32 +32,14 @@ def define_op(
         _LIBRARY.impl(name, kernel, key)
     op = getattr(torch.ops.seqtrain, name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
-    direct = kernel
-    if save and backward:
+    if backward:
         torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
-        direct = differentiable(kernel, save, backward)
 
     def call(first: torch.Tensor, *others: Any) -> Any:
         watched = torch.compiler.is_compiling() or type(first) is not torch.Tensor or is_in_torch_dispatch_mode()
-        return op(first, *others) if watched or first.is_meta else direct(first, *others)
+        return op(first, *others) if watched or first.is_meta else kernel(first, *others)
 
     return call
-
-
-def differentiable(
-    kernel: Callable[..., Any], save: Callable[..., None], backward: Callable[..., Any]
-) -> Callable[..., Any]:
-    """`kernel` with a backward rule, for eager mode."""
-
-    # With a separate `setup_context`, autograd would inspect the signature on every call.
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        output = kernel(*inputs)
-        save(ctx, inputs, output)
-        return output
-
-    rules = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(kernel.__name__.title().replace("_", ""), (torch.autograd.Function,), rules)
-    return function.apply
 
 
 def refuse_double_backward(name: str) -> None:

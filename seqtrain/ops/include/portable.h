@@ -21,10 +21,9 @@ enum class DType { float16, bfloat16, float32, float64 };
 constexpr DType kDType = DType::SEQTRAIN_DTYPE;
 
 template <typename Float16, typename BFloat16>
-using ScalarAmong = std::conditional_t<
-    kDType == DType::float16, Float16,
-    std::conditional_t<kDType == DType::bfloat16, BFloat16,
-                       std::conditional_t<kDType == DType::float32, float, double>>>;
+using ScalarAmong = std::conditional_t<kDType == DType::float16, Float16,
+                                       std::conditional_t<kDType == DType::bfloat16, BFloat16,
+                                                          std::conditional_t<kDType == DType::float32, float, double>>>;
 
 // The type that arithmetic is done in.
 using Real = std::conditional_t<kDType == DType::float64, double, float>;

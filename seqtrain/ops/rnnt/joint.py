@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from seqtrain.ops.registry import define_op, refuse_double_backward
 from seqtrain.ops.rnnt.checks import check_joint, check_loss_options, resolve_columns
 from seqtrain.ops.rnnt.extensions import kernels_for
-from seqtrain.ops.rnnt.solution import fake_solution, needs_gradient, reduce_costs, save_solution
+from seqtrain.ops.rnnt.solution import fake_solution, needs_gradient, save_solution
 
 # The backward pass skips a cell whose gradient is below this share of its item's gradient per step of a path.
 SKIP_TOLERANCE = 2.0**-20
@@ -80,8 +80,11 @@ def prepare_joint(
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The joint's four inputs, checked and as the kernels take them."""
-    encoder, predictor, weight = _autocast(encoder), _autocast(predictor), _autocast(weight)
-    bias = None if bias is None else _autocast(bias)
+    device_type = "cuda" if encoder.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        encoder, predictor, weight = (_autocast(tensor, dtype) for tensor in (encoder, predictor, weight))
+        bias = None if bias is None else _autocast(bias, dtype)
     check_joint(encoder, predictor, weight, bias, targets, logit_lengths, target_lengths, activation, dropout)
     if encoder.is_cuda and encoder.shape[2] % _CUDA_HIDDEN_MULTIPLE:
         padding = (0, -encoder.shape[2] % _CUDA_HIDDEN_MULTIPLE)
@@ -93,11 +96,12 @@ def allows_tf32(tensor: Tensor) -> bool:
     return tensor.dtype == torch.float32 and tensor.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    device_type = "cuda" if tensor.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type) and tensor.is_floating_point() and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(device_type))
-    return tensor
+def _skip_tolerance(tensor: Tensor) -> float:
+    return FLOAT64_SKIP_TOLERANCE if tensor.dtype == torch.float64 else SKIP_TOLERANCE
+
+
+def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
 
 def _rnnt_joint_loss(
@@ -120,14 +124,11 @@ def _rnnt_joint_loss(
     sigma: float,
     differentiate: bool,
 ) -> tuple[Tensor, Tensor]:
-    kernels, transcripts = kernels_for(encoder), (targets, logit_lengths, target_lengths)
-    arcs = kernels.joint_arcs.default(
-        (encoder, predictor, weight), bias, seed, transcripts, blank, len(durations), relu, dropout, allows_tf32(weight)
-    )
-    costs, cell_gradients = kernels.costs.default(
-        arcs, transcripts, weight.shape[0], blank, durations, sigma, delay_penalty, fastemit_lambda, True, differentiate
-    )
-    return reduce_costs(costs, reduction), cell_gradients
+    return kernels_for(encoder).joint_loss.default(
+        (encoder, predictor, weight), bias, seed, (targets, logit_lengths, target_lengths), blank, relu, dropout, clamp,
+        reduction, fastemit_lambda, delay_penalty, durations, sigma, differentiate, allows_tf32(weight),
+        _skip_tolerance(weight),
+    )  # fmt: skip
 
 
 def _fake_loss(encoder: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -154,10 +155,9 @@ def _rnnt_joint_loss_backward(
     for_inputs: bool,
     for_parameters: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    tolerance = FLOAT64_SKIP_TOLERANCE if weight.dtype == torch.float64 else SKIP_TOLERANCE
     return kernels_for(encoder).joint_gradients.default(
         gradient, cell_gradients, (encoder, predictor, weight), bias, seed, (targets, logit_lengths, target_lengths),
-        blank, relu, dropout, allows_tf32(weight), mean, clamp, tolerance, for_inputs, for_parameters,
+        blank, relu, dropout, allows_tf32(weight), mean, clamp, _skip_tolerance(weight), for_inputs, for_parameters,
     )  # fmt: skip
 
 

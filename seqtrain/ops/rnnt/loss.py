@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from seqtrain.ops.registry import define_op, differentiable, refuse_double_backward
+from seqtrain.ops.registry import define_op, refuse_double_backward
 from seqtrain.ops.rnnt.checks import check_logits, check_loss_options, resolve_columns
 from seqtrain.ops.rnnt.extensions import kernels_for
-from seqtrain.ops.rnnt.solution import fake_solution, needs_gradient, reduce_costs, save_solution
+from seqtrain.ops.rnnt.solution import fake_solution, needs_gradient, save_solution
 
 
 def rnnt_loss(
@@ -46,18 +45,17 @@ def rnnt_loss(
         delay_penalty: adds this times ((T - 1) / 2 - t) to each label's log-probability.
         durations: makes it a token-and-duration transducer, whose last `len(durations)` columns choose among these.
         sigma: with `durations`, is subtracted from each token's log-probability.
-        reuse_logits: lets the backward pass overwrite contiguous `logits` with their gradient. Eager mode only.
+        reuse_logits: lets the backward pass overwrite contiguous `logits` with their gradient, after which a second
+            backward pass raises. `torch.compile` ignores it.
     """
     check_logits(logits, targets, logit_lengths, target_lengths)
     check_loss_options(reduction, fastemit_lambda, delay_penalty)
     blank, steps = resolve_columns(logits.shape[-1], blank, durations, sigma)
     if reuse_logits and not logits.is_contiguous():
         raise ValueError(f"reuse_logits needs contiguous logits, got strides {logits.stride()}")
-    differentiate = needs_gradient(logits)
-    op = _overwriting_loss if reuse_logits and differentiate else loss_op
-    return op(
+    return loss_op(
         logits, targets, logit_lengths, target_lengths, blank, float(clamp), reduction, fused_log_softmax,
-        float(fastemit_lambda), float(delay_penalty), steps, float(sigma), differentiate,
+        float(fastemit_lambda), float(delay_penalty), steps, float(sigma), needs_gradient(logits), reuse_logits,
     )[0]  # fmt: skip
 
 
@@ -75,18 +73,16 @@ def _rnnt_loss(
     durations: list[int],
     sigma: float,
     differentiate: bool,
+    reuse_logits: bool,
 ) -> tuple[Tensor, Tensor]:
-    kernels, transcripts = kernels_for(logits), (targets, logit_lengths, target_lengths)
-    arcs = kernels.logit_arcs.default(logits, transcripts, blank, len(durations), normalise)
-    costs, cell_gradients = kernels.costs.default(
-        arcs, transcripts, logits.shape[-1], blank, durations, sigma, delay_penalty, fastemit_lambda, normalise,
-        differentiate,
+    return kernels_for(logits).loss.default(
+        logits, (targets, logit_lengths, target_lengths), blank, clamp, reduction, normalise, fastemit_lambda,
+        delay_penalty, durations, sigma, differentiate, reuse_logits,
     )  # fmt: skip
-    return reduce_costs(costs, reduction), cell_gradients
 
 
 def _fake_loss(logits: Tensor, targets: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    *_, reduction, _, _, _, durations, _, differentiate = others
+    *_, reduction, _, _, _, durations, _, differentiate, _ = others
     return fake_solution(logits, targets, logits.shape[-3], durations, reduction, differentiate)
 
 
@@ -112,29 +108,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.options = (blank, reduction == "mean", clamp)
 
 
-_OTHER_INPUTS = (None,) * 12
-
-
 def _backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    """Ignores `reuse_logits`, because an operator's backward rule may not mutate."""
     refuse_double_backward("rnnt_loss")
-    return None if gradient is None else backward_op(gradient, *ctx.saved_tensors, *ctx.options), *_OTHER_INPUTS
-
-
-def _overwriting_backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    refuse_double_backward("rnnt_loss")
-    if gradient is None:
-        return None, *_OTHER_INPUTS
-    if getattr(ctx, "overwritten", False):
-        raise RuntimeError("reuse_logits=True allows one backward pass, and the first has overwritten the logits")
-    cell_gradients, logits, *transcripts = ctx.saved_tensors
-    ctx.overwritten = True
-    # Any other node that saved the logits now raises instead of reading the gradient in their place.
-    torch.autograd.graph.increment_version(logits)
-    kernels = kernels_for(logits)
-    return kernels.logit_gradient(gradient, cell_gradients, logits, transcripts, *ctx.options, True), *_OTHER_INPUTS
+    result = None if gradient is None else backward_op(gradient, *ctx.saved_tensors, *ctx.options)
+    return result, *(None for _ in ctx.needs_input_grad[1:])
 
 
 backward_op = define_op(_rnnt_loss_backward, lambda _, __, logits, *others: logits.new_empty(logits.shape))
 loss_op = define_op(_rnnt_loss, _fake_loss, save=_save, backward=_backward)
-# An operator's backward rule may not mutate, so this one stays eager under torch.compile.
-_overwriting_loss = differentiable(_rnnt_loss, _save, _overwriting_backward)

@@ -10,10 +10,6 @@ from seqtrain.ops.registry import accumulation_dtype
 CELL_GRADIENT_FIELDS = 4  # before the durations; see CellGradient in csrc/batch.h
 
 
-def reduce_costs(costs: Tensor, reduction: str) -> Tensor:
-    return costs.mean() if reduction == "mean" else costs.sum() if reduction == "sum" else costs
-
-
 def fake_solution(
     like: Tensor, targets: Tensor, frames: int, durations: list[int], reduction: str, differentiate: bool
 ) -> tuple[Tensor, Tensor]:
@@ -21,7 +17,7 @@ def fake_solution(
     costs = like.new_empty(targets.shape[:-1], dtype=accumulation_dtype(like))
     items = costs.numel() if differentiate else 0
     cell_gradients = costs.new_empty((items, frames, targets.shape[-1] + 1, CELL_GRADIENT_FIELDS + len(durations)))
-    return reduce_costs(costs, reduction), cell_gradients
+    return costs if reduction == "none" else costs.new_empty(()), cell_gradients
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

@@ -31,7 +31,9 @@ def test_gradcheck(device, op, options):
 @pytest.mark.parametrize(("reduction", "durations"), [("none", []), ("mean", [0, 1, 2])])
 def test_opcheck(device, reduction, durations):
     (logits,), rest = problem(rnnt_loss, device, durations=durations)
-    torch.library.opcheck(OPS.rnnt_loss, (logits, *rest, 5, -1.0, reduction, True, 0.0, 0.0, durations, 0.0, True))
+    torch.library.opcheck(
+        OPS.rnnt_loss, (logits, *rest, 5, -1.0, reduction, True, 0.0, 0.0, durations, 0.0, True, False)
+    )
     for op in (OPS.rnnt_lattice, OPS.rnnt_align):
         torch.library.opcheck(op, (logits.detach(), *rest, 5, durations, 0.0))
     inputs, rest = problem(rnnt_joint_loss, device, durations=durations)

@@ -191,7 +191,7 @@ class TestReuseLogits:
         logits, *rest = logit_case(device, [5], [2], 6)
         cost = rnnt_loss(logits.requires_grad_(), *rest, reuse_logits=True)
         cost.backward(retain_graph=True)
-        with pytest.raises(RuntimeError, match="one backward pass"):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             cost.backward()
 
     def test_a_layer_that_needs_the_logits_raises(self, device):

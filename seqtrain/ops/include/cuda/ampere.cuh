@@ -36,10 +36,10 @@ __device__ __forceinline__ void load_matrices(uint32_t (&words)[4], const void* 
   }
 }
 
-#define SEQTRAIN_MMA(shape, type)                                                                     \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                         \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                    \
+#define SEQTRAIN_MMA(shape, type)                                            \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 // sums (16 x 8) += a (16 x k) * b (k x 8), where k elements fill 32 bytes. Float32 operands count as TF32.

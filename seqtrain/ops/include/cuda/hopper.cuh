@@ -61,13 +61,15 @@ struct Barrier {
   __device__ __forceinline__ void arrive_in(int rank) {
     asm volatile(
         "{ .reg .b32 twin;\n mapa.shared::cluster.u32 twin, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()), "r"(rank)
+        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()),
+        "r"(rank)
         : "memory");
   }
   __device__ __forceinline__ void wait(int parity) {
     asm volatile(
         "{ .reg .pred done;\n AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra AGAIN; }" ::"r"(address()), "r"(parity)
+        "@!done bra AGAIN; }" ::"r"(address()),
+        "r"(parity)
         : "memory");
   }
 };
@@ -82,8 +84,8 @@ inline CUtensorMap tensor_map(const void* data, int64_t rows, int64_t columns, i
   const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)}, row_bytes[] = {cuuint64_t(columns) * 2};
   const cuuint32_t box[] = {kSwizzleColumns, cuuint32_t(box_rows)}, steps[] = {1, 1};
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), sizes, row_bytes, box,
-                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), sizes, row_bytes,
+                                 box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed: " + std::to_string(status));
   return map;
@@ -91,9 +93,11 @@ inline CUtensorMap tensor_map(const void* data, int64_t rows, int64_t columns, i
 
 __device__ __forceinline__ void copy_box(uint32_t destination, const CUtensorMap& map, int row, int column,
                                          Barrier& full) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               ::"r"(destination), "l"(&map), "r"(column), "r"(row), "r"(full.address())
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          destination),
+      "l"(&map), "r"(column), "r"(row), "r"(full.address())
+      : "memory");
 }
 
 // Copies to the same place, and signals the same barrier, in each of the cluster's `blocks` blocks.
@@ -101,8 +105,8 @@ __device__ __forceinline__ void multicast_box(uint32_t destination, const CUtens
                                               Barrier& full, int blocks) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3}], [%4], %5;"
-      ::"r"(destination), "l"(&map), "r"(column), "r"(row), "r"(full.address()), "h"(uint16_t((1 << blocks) - 1))
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),
+      "l"(&map), "r"(column), "r"(row), "r"(full.address()), "h"(uint16_t((1 << blocks) - 1))
       : "memory");
 }
 
@@ -137,11 +141,12 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
   SEQTRAIN_DECADE() SEQTRAIN_DECADE(1) SEQTRAIN_DECADE(2) SEQTRAIN_DECADE(3) SEQTRAIN_DECADE(4) SEQTRAIN_DECADE(5)
 #define SEQTRAIN_FIRST_90 SEQTRAIN_FIRST_60 SEQTRAIN_DECADE(6) SEQTRAIN_DECADE(7) SEQTRAIN_DECADE(8)
 #define SEQTRAIN_FIRST_120 SEQTRAIN_FIRST_90 SEQTRAIN_DECADE(9) SEQTRAIN_DECADE(10) SEQTRAIN_DECADE(11)
-#define SEQTRAIN_WGMMA_OF(type, width, registers, A, B, ADD, TRANSPOSED, ...)                                     \
-  asm volatile("{ .reg .pred add;\n setp.ne.b32 add, %" #ADD ", 0;\n"                                             \
+#define SEQTRAIN_WGMMA_OF(type, width, registers, A, B, ADD, TRANSPOSED, ...)                                        \
+  asm volatile("{ .reg .pred add;\n setp.ne.b32 add, %" #ADD                                                         \
+               ", 0;\n"                                                                                              \
                "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type " {" registers "}, %" #A ", %" #B \
-               ", add, 1, 1, %" #TRANSPOSED ", %" #TRANSPOSED "; }"                                               \
-               : __VA_ARGS__                                                                                      \
+               ", add, 1, 1, %" #TRANSPOSED ", %" #TRANSPOSED "; }"                                                  \
+               : __VA_ARGS__                                                                                         \
                : "l"(a), "l"(b), "r"(int(add)), "n"(int(kTransposed)))
 #define SEQTRAIN_WGMMA(...)                  \
   if constexpr (kDType == DType::bfloat16) { \

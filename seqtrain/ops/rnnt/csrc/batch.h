@@ -33,7 +33,9 @@ struct Batch {
   SEQTRAIN_INLINE int frames_of(int item) const {
     return int(clamped<int64_t>(frame_lengths[item / hypotheses], 0, frames));
   }
-  SEQTRAIN_INLINE int labels_of(int item) const { return int(clamped<int64_t>(target_lengths[item], 0, positions - 1)); }
+  SEQTRAIN_INLINE int labels_of(int item) const {
+    return int(clamped<int64_t>(target_lengths[item], 0, positions - 1));
+  }
   SEQTRAIN_INLINE int64_t target(int item, int u) const { return targets[int64_t(item) * (positions - 1) + u]; }
 
   // The column of the label that leaves position u, or -1 if there is none.

@@ -3,8 +3,8 @@
 // except when summing into the encoder's and predictor's gradients, where they own columns and so never collide.
 #pragma once
 
-#include <ATen/ops/from_blob.h>
 #include <ATen/ops/addmm.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/mm.h>
 
 #include "logit_kernels.h"
@@ -55,7 +55,8 @@ class ChunkedJoint {
   void run(PerRow per_row, PerChunk per_chunk) {
     const int64_t columns = batch_.columns(), width = joint_.hidden, total = cells_.size();
     const int64_t capacity = lesser(total, greater<int64_t>(512, kChunkValues / (columns + width)));
-    const at::Tensor all_hidden = weight.new_empty({capacity, width}), all_logits = weight.new_empty({capacity, columns});
+    const at::Tensor all_hidden = weight.new_empty({capacity, width}),
+                     all_logits = weight.new_empty({capacity, columns});
     Real *hidden_rows = all_hidden.data_ptr<Real>(), *logit_rows = all_logits.data_ptr<Real>();
     for (int64_t first = 0; first < total; first += capacity) {
       const int64_t count = lesser(capacity, total - first);
@@ -142,21 +143,22 @@ void scatter_hidden_gradient(const ChunkedJoint& chunk, const Joint& joint, cons
   constexpr int kSlice = 64;
   const Real* hidden = chunk.hidden.const_data_ptr<Real>();
   const Vector unscale(1 / joint.keep_scale), zero(0), one(1);
-  at::parallel_for(0, ceil_div(joint.hidden, kSlice), rows_per_thread(count * kSlice), [&](int64_t first, int64_t last) {
-    const int begin = int(first) * kSlice, end = lesser(int(last) * kSlice, joint.hidden);
-    for (int64_t row = 0; row < count; ++row) {
-      Real* incoming = d_hidden + row * joint.hidden;
-      Real* sums[] = {d_encoder + chunk.encoder_row(cells[row]), d_predictor + chunk.predictor_row(cells[row])};
-      chunk.drop(cells[row], incoming, begin, end);
-      for_each_vector(end - begin, [&](int offset, int lanes) {
-        const int unit = begin + offset;
-        const Vector output = Vector::loadu(hidden + row * joint.hidden + unit, lanes) * unscale;
-        const Vector slope = joint.relu ? (output > zero) & one : one - output * output;
-        const Vector term = Vector::loadu(incoming + unit, lanes) * slope;
-        for (Real* sum : sums) (Vector::loadu(sum + unit, lanes) + term).store(sum + unit, lanes);
+  at::parallel_for(
+      0, ceil_div(joint.hidden, kSlice), rows_per_thread(count * kSlice), [&](int64_t first, int64_t last) {
+        const int begin = int(first) * kSlice, end = lesser(int(last) * kSlice, joint.hidden);
+        for (int64_t row = 0; row < count; ++row) {
+          Real* incoming = d_hidden + row * joint.hidden;
+          Real* sums[] = {d_encoder + chunk.encoder_row(cells[row]), d_predictor + chunk.predictor_row(cells[row])};
+          chunk.drop(cells[row], incoming, begin, end);
+          for_each_vector(end - begin, [&](int offset, int lanes) {
+            const int unit = begin + offset;
+            const Vector output = Vector::loadu(hidden + row * joint.hidden + unit, lanes) * unscale;
+            const Vector slope = joint.relu ? (output > zero) & one : one - output * output;
+            const Vector term = Vector::loadu(incoming + unit, lanes) * slope;
+            for (Real* sum : sums) (Vector::loadu(sum + unit, lanes) + term).store(sum + unit, lanes);
+          });
+        }
       });
-    }
-  });
 }
 
 }  // namespace

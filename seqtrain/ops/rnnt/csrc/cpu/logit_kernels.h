@@ -66,7 +66,8 @@ void compute_logit_gradient(Context&, const Batch& batch, const Upstream& upstre
         continue;
       }
       std::fill_n(row, batch.columns(), Scalar(0));
-      if (u < positions) upstream.write_given_columns(batch, record, batch.label_at(item, u), upstream.scale(item), row);
+      if (u < positions)
+        upstream.write_given_columns(batch, record, batch.label_at(item, u), upstream.scale(item), row);
     }
   });
 }

@@ -42,7 +42,8 @@ struct SoftmaxParts {
   __device__ __forceinline__ State prepare(int row) const { return {{rows[row].label, rows[row + 8].label}}; }
 
   template <int kWidth>
-  __device__ __forceinline__ void finish(State state, const Tile& tile, int row, Real (&sums)[kWidth / 2], Real (&)[4]) const {
+  __device__ __forceinline__ void finish(State state, const Tile& tile, int row, Real (&sums)[kWidth / 2],
+                                         Real (&)[4]) const {
     constexpr int kRuns = kWidth / kShuffled;
     pick_columns<kWidth>(tile, sums, blank, 1, picks + kBlank * capacity + row);
     pick_columns<kWidth>(tile, sums, tokens, durations, picks + kDuration * capacity + row);
@@ -66,7 +67,8 @@ struct SoftmaxParts {
       const Real offset = -kLog2OfE * part.shift();
       Real chains[2] = {};
 #pragma unroll
-      for (int i = 0; i < kRuns * kRun; ++i) chains[i % 2] += power_of_two(fma(sums[slot(i / kRun, r, i % kRun)], kLog2OfE, offset));
+      for (int i = 0; i < kRuns * kRun; ++i)
+        chains[i % 2] += power_of_two(fma(sums[slot(i / kRun, r, i % kRun)], kLog2OfE, offset));
       part.sum = sum_across(chains[0] + chains[1], 4);
       if (threadIdx.x % 4 == 0) parts[int64_t(tile.column_index) * capacity + row + 8 * r] = part;
     }
@@ -77,7 +79,9 @@ struct SoftmaxParts {
   template <int kWidth>
   __device__ __forceinline__ void pick_columns(const Tile& tile, const Real (&sums)[kWidth / 2], int first, int count,
                                                Real* destination) const {
-    const auto overlaps = [&](int begin, int size) { return count > 0 && first < begin + size && begin < first + count; };
+    const auto overlaps = [&](int begin, int size) {
+      return count > 0 && first < begin + size && begin < first + count;
+    };
     if (!overlaps(tile.column, kWidth)) return;
 #pragma unroll
     for (int run = 0; run < kWidth / kShuffled; ++run) {
@@ -94,13 +98,15 @@ struct SoftmaxParts {
   template <int kWidth>
   __device__ __forceinline__ static void pick(const Tile& tile, const Real (&sums)[kWidth / 2], int r, int column,
                                               Real* destination) {
-    const unsigned offset = column - first_column(tile, 0), wanted_run = offset / kShuffled, wanted = offset % kShuffled;
+    const unsigned offset = column - first_column(tile, 0), wanted_run = offset / kShuffled,
+                   wanted = offset % kShuffled;
     Real result = 0;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       Real candidate = sums[slot(0, r, i)];
 #pragma unroll
-      for (int run = 1; run < kWidth / kShuffled; ++run) candidate = select(wanted_run == run, sums[slot(run, r, i)], candidate);
+      for (int run = 1; run < kWidth / kShuffled; ++run)
+        candidate = select(wanted_run == run, sums[slot(run, r, i)], candidate);
       result = select(wanted == i, candidate, result);
     }
     if (offset < kWidth && wanted < kRun) *destination = result;
@@ -128,8 +134,10 @@ struct LogitGradient {
   __device__ __forceinline__ State prepare(int row) const {
     const Row& own = rows[row + threadIdx.x % 4 / 2 * 8];
     const bool label = threadIdx.x % 2;
-    return {{rows[row].offset, rows[row + 8].offset}, {rows[row].scale, rows[row + 8].scale},
-            *(label ? &own.d_label : &own.d_blank), label ? own.label : batch.blank};
+    return {{rows[row].offset, rows[row + 8].offset},
+            {rows[row].scale, rows[row + 8].scale},
+            *(label ? &own.d_label : &own.d_blank),
+            label ? own.label : batch.blank};
   }
 
   template <int kWidth>
@@ -198,7 +206,8 @@ struct ParameterGradient {
   __device__ __forceinline__ int prepare(int) const { return 0; }
 
   template <int kWidth>
-  __device__ __forceinline__ void finish(int, const Tile& tile, int row, Real (&sums)[kWidth / 2], Real (&column_sums)[4]) const {
+  __device__ __forceinline__ void finish(int, const Tile& tile, int row, Real (&sums)[kWidth / 2],
+                                         Real (&column_sums)[4]) const {
     const int first = tile.column + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -207,7 +216,8 @@ struct ParameterGradient {
       if (first == 0) atomicAdd(d_bias + output_row, column_sums[2 * r]);
 #pragma unroll
       for (int j = 0; j < kWidth / 8; ++j) {
-        if (first + 8 * j < hidden) add_in_memory<2>(d_weight + output_row * hidden + first + 8 * j, &sums[4 * j + 2 * r]);
+        if (first + 8 * j < hidden)
+          add_in_memory<2>(d_weight + output_row * hidden + first + 8 * j, &sums[4 * j + 2 * r]);
       }
     }
   }

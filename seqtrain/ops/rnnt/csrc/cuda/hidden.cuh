@@ -1,6 +1,6 @@
 // hidden = dropout(activation(encoder[t] + predictor[u])) for a chunk's cells, one row each.
 // Dropout's scale is left to whatever uses the rows, so that 16-bit units can be handled in pairs.
-// A block looks up 64 rows' cells; then each thread keeps one 16-byte column and walks down the rows.
+// A block looks up 128 rows' cells; then each thread keeps one 16-byte column and walks down the rows.
 #pragma once
 
 #include "cell_list.cuh"
@@ -31,13 +31,13 @@ __device__ __forceinline__ Pack<Scalar, kUnits> activate(Pack<Scalar, kUnits> fr
     for (int i = 0; i < kUnits / 2; ++i) frame.set_pair(i, __hfma2_relu(frame.pair(i), ones.pair(0), position.pair(i)));
     return frame;
   }
-  return Pack<Scalar, kUnits>::from([&](int j) {
-    return kRelu ? greater(frame[j] + position[j], Real(0)) : joint_tanh(frame[j] + position[j]);
-  });
+  return Pack<Scalar, kUnits>::from(
+      [&](int j) { return kRelu ? greater(frame[j] + position[j], Real(0)) : joint_tanh(frame[j] + position[j]); });
 }
 
 template <bool kRelu, int kUnits>
-__device__ __forceinline__ Pack<Real, kUnits> through_activation(Pack<Scalar, kUnits> gradient, Pack<Scalar, kUnits> frame,
+__device__ __forceinline__ Pack<Real, kUnits> through_activation(Pack<Scalar, kUnits> gradient,
+                                                                 Pack<Scalar, kUnits> frame,
                                                                  Pack<Scalar, kUnits> position) {
   if constexpr (kRelu && kHalfPrecision) {
 #pragma unroll
@@ -65,10 +65,12 @@ struct UnitMask {
       return units;
     } else if constexpr (kHalfPrecision) {
 #pragma unroll
-      for (int i = 0; i < kUnits / 2; ++i) units.words[i] &= spread_signs(DropoutKeys::keep_bits(cell_key, pair_keys[i], drop_below));
+      for (int i = 0; i < kUnits / 2; ++i)
+        units.words[i] &= spread_signs(DropoutKeys::keep_bits(cell_key, pair_keys[i], drop_below));
       return units;
     } else {
-      return Pack<Scalar, kUnits>::from([&](int j) { return DropoutKeys::keeps(cell_key, pair_keys[j / 2], j, drop_below) ? units[j] : 0; });
+      return Pack<Scalar, kUnits>::from(
+          [&](int j) { return DropoutKeys::keeps(cell_key, pair_keys[j / 2], j, drop_below) ? units[j] : 0; });
     }
   }
 };
@@ -79,7 +81,7 @@ void with_joint_kind(const Joint& joint, Body body) {
   with_constant(joint.relu, [&](auto relu) { with_constant(joint.seed, [&](auto dropout) { body(relu, dropout); }); });
 }
 
-constexpr int kHiddenRows = 64;
+constexpr int kHiddenRows = 128;
 constexpr int kHiddenThreads = 256;
 
 // `unit` divides the upstream gradient; it and `upstream` are used only if `unit` is not null.
@@ -145,7 +147,8 @@ __global__ void __launch_bounds__(kHiddenThreads)
         mask(activate<kRelu>(frames[i], positions[i]), cell_keys[i]).store(output + row * joint.hidden);
       }
     }
-    for (int row = real_rows + threadIdx.y; row < kHiddenRows; row += blockDim.y) Vector{}.store(output + row * joint.hidden);
+    for (int row = real_rows + threadIdx.y; row < kHiddenRows; row += blockDim.y)
+      Vector{}.store(output + row * joint.hidden);
   }
 }
 

@@ -3,7 +3,7 @@
 //   d_encoder[t] += sum over u of g(t, u)        d_predictor[u] += sum over t of g(t, u)
 //
 // A block owns 8 frames by a slice of units and reads their rows once, its warps taking positions in turn. It finishes
-// the first sum, and leaves its share of the second in place of the first row that it read for that position. A warp
+// the first sum, and leaves its share of the second in place of the first row that it read for that position. A block
 // per position then collects those. Every sum has one owner and a fixed order, so results repeat bit for bit.
 #pragma once
 
@@ -29,7 +29,8 @@ struct FrameRows {
     if (t >= batch.frames) return;
     const Span span = list.spans[item * batch.frames + t];
     const int64_t wide_origin = list.starts[item * batch.frames + t] - first - span.begin;
-    const int64_t low = greater<int64_t>(span.begin, -wide_origin), high = lesser<int64_t>(span.end, count - wide_origin);
+    const int64_t low = greater<int64_t>(span.begin, -wide_origin),
+                  high = lesser<int64_t>(span.end, count - wide_origin);
     if (low < high) begin = int(low), end = int(high), origin = int(wide_origin);
   }
 
@@ -45,7 +46,8 @@ struct PositionQueue {
   } slots[kSlots];
 
   // `row` is null if this lane's frame lacks the position, and `predicted` if all do. Both have `units` left.
-  __device__ __forceinline__ void fetch(int turn, const Scalar* row, const Scalar* predicted, int units, const Scalar* anywhere) {
+  __device__ __forceinline__ void fetch(int turn, const Scalar* row, const Scalar* predicted, int units,
+                                        const Scalar* anywhere) {
     const int lane = threadIdx.x % kWarp;
     Slot& slot = slots[turn % kSlots];
     const auto copy = [&](LaneScalars* destination, const Scalar* source, int unit) {
@@ -53,7 +55,8 @@ struct PositionQueue {
       ampere::copy_vector(reinterpret_cast<Scalar*>(destination) + unit, exists ? source + unit : anywhere, exists);
     };
 #pragma unroll
-    for (int unit = 0; unit < kSliceUnits; unit += 4 * kVector) copy(slot.incoming[lane / 4], row, unit + lane % 4 * kVector);
+    for (int unit = 0; unit < kSliceUnits; unit += 4 * kVector)
+      copy(slot.incoming[lane / 4], row, unit + lane % 4 * kVector);
     if (lane * kVector < kSliceUnits) copy(slot.predicted, predicted, lane * kVector);
     ampere::commit_copies();
   }
@@ -83,7 +86,8 @@ __global__ void __launch_bounds__(kSumWarps* kWarp, 5)
   const auto group_of = [&](const Row& row, int otherwise) {
     return row.item / batch.hypotheses * groups + (batch.hypotheses == 1 ? row.t / kGroupFrames : otherwise);
   };
-  const int first_group = group_of(rows[0], 0), tasks = (group_of(rows[count - 1], groups - 1) + 1 - first_group) * slices;
+  const int first_group = group_of(rows[0], 0),
+            tasks = (group_of(rows[count - 1], groups - 1) + 1 - first_group) * slices;
   const DropoutKeys keys(kDropout ? joint.seed : nullptr);
 
   for (int task = blockIdx.x; task < tasks; task += gridDim.x) {
@@ -112,7 +116,8 @@ __global__ void __launch_bounds__(kSumWarps* kWarp, 5)
         if (owns && present >> 4 * f & 1) encoded[f] = LaneScalars::load(encoder + f * joint.hidden);
       }
 
-      const Scalar* predictor = static_cast<const Scalar*>(joint.predictor) + int64_t(item) * batch.positions * joint.hidden + first_unit;
+      const Scalar* predictor =
+          static_cast<const Scalar*>(joint.predictor) + int64_t(item) * batch.positions * joint.hidden + first_unit;
       PositionQueue& queue = warps[warp].queue;
       const auto position = [&](int turn) { return begin + warp + turn * kSumWarps; };
       const auto fetch = [&](int turn) {
@@ -141,7 +146,8 @@ __global__ void __launch_bounds__(kSumWarps* kWarp, 5)
           }
         }
         const int64_t first_read = __shfl_sync(kAllLanes, own.origin + u, __ffs(holders) - 1);
-        if (owns) LaneScalars::from([&](int j) { return share[j]; }).store(d_hidden + first_read * joint.hidden + column);
+        if (owns)
+          LaneScalars::from([&](int j) { return share[j]; }).store(d_hidden + first_read * joint.hidden + column);
       }
       ampere::await_copies<0>();
       __syncwarp();
@@ -149,7 +155,8 @@ __global__ void __launch_bounds__(kSumWarps* kWarp, 5)
 
     if (!any) continue;
 #pragma unroll
-    for (int f = 0; f < kGroupFrames; ++f) warps[warp].sums[f][lane] = LaneReals::from([&](int j) { return sums[f][j]; });
+    for (int f = 0; f < kGroupFrames; ++f)
+      warps[warp].sums[f][lane] = LaneReals::from([&](int j) { return sums[f][j]; });
     __syncthreads();
     for (int f = warp; owns && f < kGroupFrames && first_t + f < batch.frames; f += kSumWarps) {
       Real total[kLaneUnits] = {};
@@ -165,38 +172,49 @@ __global__ void __launch_bounds__(kSumWarps* kWarp, 5)
   }
 }
 
-__global__ void __launch_bounds__(kSumWarps* kWarp)
+// Threads first take a frame each, to find the rows that hold the groups' shares, and then take units.
+__global__ void __launch_bounds__(kGroupFrames* kWarp)
     position_sum_kernel(Batch batch, int hidden, CellList list, Chunk chunk, const Row* rows, const Scalar* d_hidden,
                         Real* d_predictor) {
-  constexpr int kGroupsAtOnce = kWarp / kGroupFrames;
+  constexpr int kThreads = kGroupFrames * kWarp, kInFlight = 4;
+  __shared__ int share_rows[kWarp];  // of each group, or -1
   await_previous_kernel();
   const int count = chunk.rows();
   if (count == 0) return;
-  const int lane = threadIdx.x % kWarp, slices = ceil_div(hidden, kSliceUnits);
+  const int lane = threadIdx.x % kWarp;
   const Row first = rows[0], last = rows[count - 1];
-  const int64_t tasks = int64_t(last.item + 1 - first.item) * batch.positions * slices;
 
-  for (int64_t task = blockIdx.x * kSumWarps + threadIdx.x / kWarp; task < tasks; task += gridDim.x * kSumWarps) {
-    const int position = int(task / slices), item = first.item + position / batch.positions, u = position % batch.positions;
-    if (u > batch.labels_of(item)) continue;
-    const int column = int(task % slices) * kSliceUnits + lane * kLaneUnits;
-    const int end_t = item == last.item ? last.t + 1 : batch.frames_of(item);
-    Real sums[kLaneUnits] = {};
-    for (int t = item == first.item ? first.t / kWarp * kWarp : 0; t < end_t; t += kWarp) {
-      const FrameRows own(batch, list, chunk.first, count, item, t + lane);
+  for (int task = blockIdx.x; task < (last.item + 1 - first.item) * batch.positions; task += gridDim.x) {
+    const int item = first.item + task / batch.positions, u = task % batch.positions;
+    const int end_t = item == last.item ? last.t + 1 : batch.frames;
+    for (int t = item == first.item ? first.t / kGroupFrames * kGroupFrames : 0; t < end_t; t += kThreads) {
+      const FrameRows own(batch, list, chunk.first, count, item, t + threadIdx.x);
       const unsigned holders = __ballot_sync(kAllLanes, own.holds(u));
-      if (holders == 0) continue;
-      LaneScalars shares[kGroupsAtOnce] = {};
+      const unsigned in_group = holders & ((1u << kGroupFrames) - 1) << lane / kGroupFrames * kGroupFrames;
+      const int row = __shfl_sync(kAllLanes, own.origin + u, __ffs(in_group) - 1);
+      __syncthreads();
+      if (lane % kGroupFrames == 0) share_rows[threadIdx.x / kGroupFrames] = in_group ? row : -1;
+      __syncthreads();
+      const unsigned groups = __ballot_sync(kAllLanes, share_rows[lane] >= 0);
+      for (int column = threadIdx.x * kLaneUnits; groups && column < hidden; column += kThreads * kLaneUnits) {
+        Real sums[kLaneUnits] = {};
+        for (unsigned left = groups; left;) {
+          // Past the last share, the first is read again and not counted, which keeps the loads unconditional.
+          LaneScalars shares[kInFlight];
+          const int counted = __popc(left);
 #pragma unroll
-      for (int g = 0; g < kGroupsAtOnce; ++g) {
-        const unsigned in_group = holders & ((1u << kGroupFrames) - 1) << g * kGroupFrames;
-        const int row = __shfl_sync(kAllLanes, own.origin, __ffs(in_group) - 1) + u;
-        if (in_group && column < hidden) shares[g] = LaneScalars::load(d_hidden + int64_t(row) * hidden + column);
+          for (int i = 0; i < kInFlight; ++i, left &= left - 1) {
+            shares[i] =
+                LaneScalars::load(d_hidden + int64_t(share_rows[__ffs(left ? left : groups) - 1]) * hidden + column);
+          }
+#pragma unroll
+          for (int i = 0; i < kInFlight * kLaneUnits; ++i) {
+            sums[i % kLaneUnits] += i / kLaneUnits < counted ? shares[i / kLaneUnits][i % kLaneUnits] : 0;
+          }
+        }
+        add_in_memory<kLaneUnits>(d_predictor + (int64_t(item) * batch.positions + u) * hidden + column, sums);
       }
-#pragma unroll
-      for (int i = 0; i < kGroupsAtOnce * kLaneUnits; ++i) sums[i % kLaneUnits] += shares[i / kLaneUnits][i % kLaneUnits];
     }
-    if (column < hidden) add_in_memory<kLaneUnits>(d_predictor + (int64_t(item) * batch.positions + u) * hidden + column, sums);
   }
 }
 
@@ -208,7 +226,8 @@ void sum_hidden_gradient(Context& context, const Batch& batch, const Joint& join
     launch(context, frame_sum_kernel<decltype(relu)::value, decltype(dropout)::value>, grid, batch, joint, list, chunk,
            rows, d_hidden, d_encoder);
   });
-  launch(context, position_sum_kernel, grid, batch, joint.hidden, list, chunk, rows, d_hidden, d_predictor);
+  launch(context, position_sum_kernel, {multiprocessors() * 8, kGroupFrames * kWarp}, batch, joint.hidden, list, chunk,
+         rows, d_hidden, d_predictor);
 }
 
 }  // namespace

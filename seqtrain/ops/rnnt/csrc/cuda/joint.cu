@@ -79,7 +79,8 @@ __global__ void __launch_bounds__(kThreads)
   ExpSum<Real> tokens;
   for (int tile = 0; tile < column_tiles; ++tile) tokens.add(softmax.parts[int64_t(tile) * chunk.capacity + index]);
   arcs.store(batch, row.item, row.t, row.u, row.label, tokens, true, [&](int column) {
-    if (column < batch.tokens && column != batch.blank) return softmax.picks[SoftmaxParts::kLabel * chunk.capacity + index];
+    if (column < batch.tokens && column != batch.blank)
+      return softmax.picks[SoftmaxParts::kLabel * chunk.capacity + index];
     const int pick = column == batch.blank ? SoftmaxParts::kBlank : SoftmaxParts::kDuration + column - batch.tokens;
     return fma(softmax.picks[pick * chunk.capacity + index], softmax.keep_scale, bias ? Real(bias[column]) : Real(0));
   });
@@ -109,7 +110,8 @@ struct Totals {
 
 template <int kCount>
 __device__ void deliver(const Total& total, Real unit) {
-  for (int64_t i = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kCount; i < total.size; i += gridDim.x * kThreads * kCount) {
+  for (int64_t i = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kCount; i < total.size;
+       i += gridDim.x * kThreads * kCount) {
     Real sums[kCount] = {};
     for (int copy = 0; copy < total.copies; ++copy) {
       const auto part = Pack<Real, kCount>::load(total.sums + copy * total.size + i);
@@ -134,7 +136,8 @@ __global__ void __launch_bounds__(kThreads) deliver_kernel(Totals totals, const 
   deliver<4>(totals.encoder, *unit);
 }
 
-Totals start_totals(Context& context, const Batch& batch, const Joint& joint, const JointGradients& gradients, int splits) {
+Totals start_totals(Context& context, const Batch& batch, const Joint& joint, const JointGradients& gradients,
+                    int splits) {
   const int64_t hidden = joint.hidden;
   const Real input_scale = joint.keep_scale / kHiddenShrink;
   Totals totals{{nullptr, batch.items / batch.hypotheses * batch.frames * hidden, 1, input_scale, gradients.encoder},
@@ -162,7 +165,8 @@ class Chunks {
  public:
   int capacity;
 
-  Chunks(const Batch& batch, const CellList& list, int64_t row_bytes) : total_(list.starts + list.frames), cells_(batch.cells()) {
+  Chunks(const Batch& batch, const CellList& list, int64_t row_bytes)
+      : total_(list.starts + list.frames), cells_(batch.cells()) {
     // Large batches get more scratch, since each chunk costs launches even when it is empty.
     const int64_t budget = clamped<int64_t>(cells_ * row_bytes / 16, 288 << 20, 416 << 20);
     const int64_t wave = round_up(multiprocessors() * 128, Chunk::kAlignment), rows = budget / row_bytes;
@@ -181,7 +185,8 @@ class Chunks {
 };
 
 void check_hidden_size(const Joint& joint) {
-  if (joint.hidden % kRun != 0) throw std::invalid_argument("the joint's hidden size must be padded to a multiple of 8");
+  if (joint.hidden % kRun != 0)
+    throw std::invalid_argument("the joint's hidden size must be padded to a multiple of 8");
 }
 
 }  // namespace
@@ -243,7 +248,8 @@ void compute_joint_gradients(Context& context, const Batch& batch, const Upstrea
   chunks.for_each([&](Chunk chunk) {
     compute_hidden(context, batch, joint, list, chunk, upstream, unit, rows, hidden);
     logits.run(context, chunk, {batch, upstream, rows, joint.keep_scale, projection.token_bias, d_logits, columns});
-    if (gradients.weight) parameters.run(context, chunk, {totals.weight.sums, totals.bias.sums, batch.columns(), joint.hidden});
+    if (gradients.weight)
+      parameters.run(context, chunk, {totals.weight.sums, totals.bias.sums, batch.columns(), joint.hidden});
     if (inputs) {
       inputs->run(context, chunk, {hidden, joint.hidden, kHiddenShrink});
       sum_hidden_gradient(context, batch, joint, list, chunk, rows, hidden, totals.encoder.sums, totals.predictor.sums);

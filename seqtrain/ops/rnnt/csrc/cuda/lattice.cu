@@ -28,7 +28,9 @@ __device__ void check_values(const Batch& batch, int item) {
   }
 }
 
-__device__ __forceinline__ void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
 
 // `recent_rows` diagonals fit in shared memory; with 0, earlier scores are read back from `all_scores`.
 template <Sweep kSweep, bool kTimed>
@@ -95,7 +97,8 @@ __device__ void sweep_in_registers(ItemLattice<kTimed>& item, double* all_scores
 #pragma unroll
   for (int d = 0; d < kLabels; ++d) {
     choice_of[d] = -1;
-    for (int k = 0; k < item.lattice.batch.durations; ++k) choice_of[d] = item.lattice.durations[k] == d ? k : choice_of[d];
+    for (int k = 0; k < item.lattice.batch.durations; ++k)
+      choice_of[d] = item.lattice.durations[k] == d ? k : choice_of[d];
   }
   struct Fetched {
     Real blank = -kInfinity, label = -kInfinity, durations[kLabels];
@@ -117,7 +120,8 @@ __device__ void sweep_in_registers(ItemLattice<kTimed>& item, double* all_scores
       for (int d = 0; kTimed && d < kLabels; ++d) {
         // An alpha needs each duration from the cell that it leads here from.
         const int back = kForward ? d : 0;
-        arcs.durations[d] = real && choice_of[d] >= 0 && fetched_t >= back ? item.duration_arc(choice_of[d], -back, u) : -kInfinity;
+        arcs.durations[d] =
+            real && choice_of[d] >= 0 && fetched_t >= back ? item.duration_arc(choice_of[d], -back, u) : -kInfinity;
       }
     }
   };
@@ -142,7 +146,8 @@ __device__ void sweep_in_registers(ItemLattice<kTimed>& item, double* all_scores
       const auto lasting = [&](int d, double score) { return kTimed ? score + arcs.durations[kTimed ? d : 0] : score; };
       double terms[kBlanks + (kForward ? 1 : kLabels)], score, handed;
 #pragma unroll
-      for (int d = 1; d <= kBlanks; ++d) terms[d - 1] = lasting(d, kForward ? by_blank[d - 1] : by_blank[d - 1] + blank);
+      for (int d = 1; d <= kBlanks; ++d)
+        terms[d - 1] = lasting(d, kForward ? by_blank[d - 1] : by_blank[d - 1] + blank);
       if constexpr (kForward) {
         terms[kBlanks] = received;
         score = ExpSum<double>::of(terms).log();
@@ -211,7 +216,7 @@ __global__ void __launch_bounds__(kCellThreads)
   const int u = index % batch.positions;
   const int t = (index / batch.positions + batch.frames - u % batch.frames) % batch.frames;
   const ItemLattice<kTimed> item(lattice, blockIdx.x / blocks_per_item, t + u);
-  t < item.frames && u <= item.labels ? item.gradient(u, rules, records[threadIdx.x]) : item.clear(records[threadIdx.x]);
+  t < item.frames&& u <= item.labels ? item.gradient(u, rules, records[threadIdx.x]) : item.clear(records[threadIdx.x]);
   destinations[threadIdx.x] = t * batch.positions + u;
   __syncthreads();
   const int size = kTimed ? CellGradient::size(batch) : CellGradient::kDuration;
@@ -233,8 +238,8 @@ void launch_sweeps(Context& context, Kernel kernel, const Lattice& lattice, int 
   const int recent_rows = longest_duration(lattice) + 2;
   const size_t bytes = size_t(recent_rows) * batch.positions * sizeof(double);
   const bool fits = bytes <= kMaxRecentBytes;
-  const Grid grid{int64_t(batch.items) * directions, unsigned(lesser(round_up(batch.positions, kWarp), kMaxSweepThreads)),
-                  fits ? bytes : 0};
+  const Grid grid{int64_t(batch.items) * directions,
+                  unsigned(lesser(round_up(batch.positions, kWarp), kMaxSweepThreads)), fits ? bytes : 0};
   launch(context, kernel, grid, lattice, fits ? recent_rows : 0, output);
 }
 
@@ -243,8 +248,9 @@ void launch_sweeps(Context& context, Kernel kernel, const Lattice& lattice, int 
 void sweep(Context& context, const Lattice& lattice, Real* costs) {
   const bool timed = lattice.batch.durations > 0;
   const bool usual = lattice.batch.positions <= kMaxSweepThreads && longest_duration(lattice) <= kShortDuration;
-  const auto kernel = usual ? timed ? sweep_kernel<true, true> : sweep_kernel<false, true>
-                            : timed ? sweep_kernel<true, false> : sweep_kernel<false, false>;
+  const auto kernel = usual   ? timed ? sweep_kernel<true, true> : sweep_kernel<false, true>
+                      : timed ? sweep_kernel<true, false>
+                              : sweep_kernel<false, false>;
   launch_sweeps(context, kernel, lattice, lattice.alphas ? 2 : 1, costs);
 }
 
@@ -256,8 +262,8 @@ void find_best_paths(Context& context, const Lattice& lattice, int64_t* label_fr
 void compute_cell_gradients(Context& context, const Lattice& lattice, GradientRules rules, Real* cell_gradients) {
   const int blocks_per_item = ceil_div(lattice.batch.item_cells(), kCellThreads);
   const auto kernel = lattice.batch.durations ? cell_gradient_kernel<true> : cell_gradient_kernel<false>;
-  launch(context, kernel, {int64_t(lattice.batch.items) * blocks_per_item, kCellThreads}, lattice, rules, blocks_per_item,
-         cell_gradients);
+  launch(context, kernel, {int64_t(lattice.batch.items) * blocks_per_item, kCellThreads}, lattice, rules,
+         blocks_per_item, cell_gradients);
 }
 
 }  // namespace seqtrain::rnnt

@@ -32,7 +32,10 @@ struct RowShare {
   int head, vectors;
 
   __device__ RowShare(const Batch& batch, RowLayout layout, const Scalar* logits)
-      : item(blockIdx.x / layout.blocks_per_item), lane(threadIdx.x % layout.lanes), lanes(layout.lanes), tokens(batch.tokens) {
+      : item(blockIdx.x / layout.blocks_per_item),
+        lane(threadIdx.x % layout.lanes),
+        lanes(layout.lanes),
+        tokens(batch.tokens) {
     const int index = blockIdx.x % layout.blocks_per_item * (kThreads / lanes) + threadIdx.x / lanes;
     t = index / batch.positions;
     u = index % batch.positions;
@@ -55,13 +58,15 @@ struct RowShare {
     for (int first = lane; first < vectors; first += kInFlight * lanes) {
       int columns[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) columns[i] = first + i * lanes < vectors ? head + (first + i * lanes) * kVector : -1;
+      for (int i = 0; i < kInFlight; ++i)
+        columns[i] = first + i * lanes < vectors ? head + (first + i * lanes) * kVector : -1;
       body(columns);
     }
   }
 };
 
-__device__ __forceinline__ void load_round(const Scalar* row, const int (&columns)[kInFlight], Vector (&loaded)[kInFlight]) {
+__device__ __forceinline__ void load_round(const Scalar* row, const int (&columns)[kInFlight],
+                                           Vector (&loaded)[kInFlight]) {
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i) {
     loaded[i] = Vector::from([](int) { return -kInfinity; });
@@ -90,7 +95,8 @@ __global__ void __launch_bounds__(kThreads)
   ExpSum<Real> total{max_across(own.peak, share.lanes)};
   total.sum = sum_across(own.sum * exponential(own.peak - total.shift()), share.lanes);
   if (share.real && share.lane == 0) {
-    arcs.store(batch, share.item, share.t, share.u, label, total, normalise, [&](int column) { return Real(row[column]); });
+    arcs.store(batch, share.item, share.t, share.u, label, total, normalise,
+               [&](int column) { return Real(row[column]); });
   }
 }
 
@@ -105,7 +111,9 @@ __global__ void __launch_bounds__(kThreads)
   const Real weight = share.real ? record[CellGradient::kWeight] : 0;
   if (weight != 0) {
     const Real shift = record[CellGradient::kShift];
-    const auto derivative = [&](Real logit) { return scale * lesser(weight * exponential(logit - shift), upstream.clamp); };
+    const auto derivative = [&](Real logit) {
+      return scale * lesser(weight * exponential(logit - shift), upstream.clamp);
+    };
     share.for_each_round([&](const int (&columns)[kInFlight]) {
       Vector loaded[kInFlight];
       load_round(row, columns, loaded);

@@ -24,10 +24,10 @@ struct Matrix {
 };
 
 struct Tile {
-  int row, column;    // the first
-  int column_index;   // among the tiles of its row
-  int split;          // which share of the cells, in a product over cells
-  int begin, end;     // steps along the summed dimension
+  int row, column;   // the first
+  int column_index;  // among the tiles of its row
+  int split;         // which share of the cells, in a product over cells
+  int begin, end;    // steps along the summed dimension
 };
 
 // How a product is cut into tiles. Neighbouring tiles share rows of `a`, which then come from L2.

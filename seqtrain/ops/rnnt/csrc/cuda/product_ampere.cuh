@@ -35,11 +35,13 @@ struct alignas(16) Panel {
     constexpr int kAcross = kColumns / kVector;
 #pragma unroll
     for (int round = 0; round < kRows * kAcross / kProductThreads; ++round) {
-      const int vector = round * kProductThreads + threadIdx.x, row = vector / kAcross, column = vector % kAcross * kVector;
+      const int vector = round * kProductThreads + threadIdx.x, row = vector / kAcross,
+                column = vector % kAcross * kVector;
       const int source_row = row + (kOverCells ? step * kDepth : first_index);
       const int source_column = column + (kOverCells ? first_index : step * kDepth);
       const bool exists = source_row < source.rows && source_column < source.columns;
-      copy_vector(&values[row][column], source.data + (exists ? int64_t(source_row) * source.columns + source_column : 0), exists);
+      copy_vector(&values[row][column],
+                  source.data + (exists ? int64_t(source_row) * source.columns + source_column : 0), exists);
     }
   }
 
@@ -103,7 +105,8 @@ __device__ __forceinline__ void multiply_floats(const Stage<kOverCells>& stage, 
     for (int i = 0; i < 4; ++i) total[i] += part[i];
   };
 #pragma unroll
-  for (int band = 0; kOverCells && band < kBands; ++band) accumulate(sums.columns[band], band, SplitFloat(1), SplitFloat(1));
+  for (int band = 0; kOverCells && band < kBands; ++band)
+    accumulate(sums.columns[band], band, SplitFloat(1), SplitFloat(1));
 #pragma unroll
   for (int column = 0; column < kWidth; column += 8) {
     const SplitFloat b0(stage.b(column + g, k + q)), b1(stage.b(column + g, k + 4 + q));
@@ -178,11 +181,15 @@ class Product {
   const Tiling tiling;
 
   Product(Matrix a, Matrix b, bool allow_tf32)
-      : tiling(Epilogue::kOverCells, a, b, kHeight, kWidth, kDepth, multiprocessors()), a_(a), b_(b), tf32_(allow_tf32) {}
+      : tiling(Epilogue::kOverCells, a, b, kHeight, kWidth, kDepth, multiprocessors()),
+        a_(a),
+        b_(b),
+        tf32_(allow_tf32) {}
 
   void run(Context& context, Chunk chunk, const Epilogue& epilogue) const {
     const auto kernel = tf32_ ? product_kernel<Epilogue, kDType == DType::float32> : product_kernel<Epilogue, false>;
-    const Grid grid{lesser(tiling.tiles(), multiprocessors()), kProductThreads, kStages * sizeof(Stage<Epilogue::kOverCells>)};
+    const Grid grid{lesser(tiling.tiles(), multiprocessors()), kProductThreads,
+                    kStages * sizeof(Stage<Epilogue::kOverCells>)};
     launch(context, kernel, grid, a_, b_, tiling, chunk, epilogue);
   }
 

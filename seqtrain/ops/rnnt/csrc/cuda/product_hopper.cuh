@@ -66,7 +66,8 @@ __device__ __forceinline__ void feed_tile(Ring& ring, typename Ring::Cursor& cur
     if constexpr (Ring::kOverCells) {
       const int half = rank * kDepth / kPair;
 #pragma unroll
-      for (int box = 0; box < Ring::kBlockRows / 64; ++box) copy_box(a_stage + box * kBoxBytes, a, k, row + box * 64, full);
+      for (int box = 0; box < Ring::kBlockRows / 64; ++box)
+        copy_box(a_stage + box * kBoxBytes, a, k, row + box * 64, full);
 #pragma unroll
       for (int box = 0; box < Ring::kWidth / 64; ++box) {
         multicast_box(b_stage + box * kBoxBytes + half * kRowBytes, b, k + half, tile.column + box * 64, full, kPair);
@@ -81,9 +82,9 @@ __device__ __forceinline__ void feed_tile(Ring& ring, typename Ring::Cursor& cur
 
 // Calls `issued` once the last products are under way.
 template <typename Ring, typename Issued>
-__device__ __forceinline__ void multiply_tile(Ring& ring, typename Ring::Cursor& cursor, const Tile& tile, int first_band,
-                                              float (&sums)[Ring::kBands][Ring::kWidth / 2], float (&column_sums)[4],
-                                              Issued issued) {
+__device__ __forceinline__ void multiply_tile(Ring& ring, typename Ring::Cursor& cursor, const Tile& tile,
+                                              int first_band, float (&sums)[Ring::kBands][Ring::kWidth / 2],
+                                              float (&column_sums)[4], Issued issued) {
   constexpr int kSliceBytes = Ring::kOverCells ? 16 * kRowBytes : 16 * sizeof(Scalar);
   const int lane = threadIdx.x % kWarp;
   const uint64_t ones = operand_descriptor(shared_address(ring.ones), kBoxBytes);
@@ -159,7 +160,8 @@ __global__ void __launch_bounds__((kConsumers + 1) * kWarpgroup, 1)
     for (int index = first_tile + turn * pairs; index < tiles; index += kConsumers / Stages::kSharers * pairs) {
       const Tile tile = tiling[index];
       if (tile.begin == tile.end) continue;
-      const int row = tile.row + rank * Stages::kBlockRows + first_band * kBandRows + threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4;
+      const int row = tile.row + rank * Stages::kBlockRows + first_band * kBandRows +
+                      threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4;
       decltype(epilogue.prepare(0)) states[Stages::kBands];
 #pragma unroll
       for (int band = 0; band < Stages::kBands; ++band) states[band] = epilogue.prepare(row + band * kBandRows);
