@@ -23,10 +23,12 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", help="only these rows of each table, counted from 1")
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time seqtrain alone")
     parser.add_argument("--profile", action="store_true", help="list the GPU time of each kernel")
+    parser.add_argument("--one-thread", action="store_true", help="run the backward pass on the calling thread")
     parser.add_argument("--lengths", type=Path, help="a TSV of real (frames, labels) pairs, under a heading")
     arguments = parser.parse_args()
 
     device = arguments.device
+    torch.autograd.set_multithreading_enabled(not arguments.one_thread)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     ceilings = Ceilings.of(device)
     print(

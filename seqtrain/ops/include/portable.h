@@ -121,7 +121,7 @@ struct ExpSum {
   SEQTRAIN_INLINE static ExpSum of(const Peak (&terms)[kCount]) {
     ExpSum result{terms[0], 0};
     SEQTRAIN_UNROLL
-    for (int i = 1; i < kCount; ++i) result.peak = std::fmax(result.peak, terms[i]);
+    for (int i = 1; i < kCount; ++i) result.peak = higher(result.peak, terms[i]);
     const Peak shift = result.shift();
     SEQTRAIN_UNROLL
     for (int i = 0; i < kCount; ++i) result.sum += exponential(Real(terms[i] - shift));
@@ -130,8 +130,18 @@ struct ExpSum {
 
   SEQTRAIN_INLINE void add(const ExpSum& other) {
     const Peak own_peak = peak;
-    peak = std::fmax(peak, other.peak);
+    peak = higher(peak, other.peak);
     sum = sum * exponential(Real(own_peak - shift())) + other.sum * exponential(Real(other.peak - shift()));
+  }
+
+ private:
+  // Either way a NaN reaches the sum. fmax is one instruction on a GPU, but a library call on a CPU.
+  SEQTRAIN_INLINE static Peak higher(Peak a, Peak b) {
+#ifdef __CUDA_ARCH__
+    return fmax(a, b);
+#else
+    return greater(a, b);
+#endif
   }
 };
 

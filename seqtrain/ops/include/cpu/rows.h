@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/Parallel.h>
+#include <ATen/cpu/vec/functional_base.h>
 #include <ATen/cpu/vec/vec.h>
 
 #include <vector>
@@ -25,17 +26,8 @@ SEQTRAIN_INLINE void for_each_vector(int size, Body body) {
 }
 
 SEQTRAIN_INLINE Vector load_padded(const Real* source, int count, Real padding) {
-  return count == Vector::size() ? Vector::loadu(source) : Vector::set(padding, Vector::loadu(source, count), count);
-}
-
-template <typename Combine>
-SEQTRAIN_INLINE Real fold_lanes(const Vector& vector, Combine combine) {
-  Real lanes[Vector::size()];
-  vector.store(lanes);
-  for (int half = Vector::size() / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
-  }
-  return lanes[0];
+  if (count == Vector::size()) return Vector::loadu(source);
+  return Vector::blendv(Vector(padding), Vector::loadu(source, count), Vector::arange(0, 1) < Vector(count));
 }
 
 // For x <= 0. Tiny results become zero, because subnormal numbers slow down whatever reads them.
@@ -50,12 +42,12 @@ inline ExpSum<Real> exp_sum(const Real* row, int size) {
   for_each_vector(size, [&](int offset, int count) {
     peaks = at::vec::clamp_min(load_padded(row + offset, count, -kInfinity), peaks);
   });
-  ExpSum<Real> total{fold_lanes(peaks, greater<Real>)};
+  ExpSum<Real> total{at::vec::vec_reduce_all<Real>([](Vector a, Vector b) { return at::vec::clamp_min(a, b); }, peaks)};
   const Vector shift(total.shift());
   for_each_vector(size, [&](int offset, int count) {
     sums = sums + flushed_exp(load_padded(row + offset, count, -kInfinity) - shift);
   });
-  total.sum = fold_lanes(sums, std::plus<Real>());
+  total.sum = at::vec::vec_reduce_all<Real>(std::plus<Vector>(), sums);
   return total;
 }
 
