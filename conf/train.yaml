@@ -11,6 +11,7 @@ defaults:
 task: speech
 run_dir: runs/${hydra:runtime.choices.experiment}
 seed: 0
+threads: null  # of PyTorch on the CPU; null leaves it one a core
 
 tokenizer:
   kind: bpe  # bpe, unigram, word or char

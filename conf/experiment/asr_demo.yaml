@@ -4,6 +4,8 @@ defaults:
   - override /model: conformer_tiny
   - override /trainer: cpu
 
+threads: 1  # so small a model gains little from more, and they stall each other on a busy machine
+
 data:
   train: demo:train
   val: demo:val
@@ -32,7 +34,7 @@ optim:
   lr: 3.0e-3
 
 trainer:
-  max_steps: 1500
+  max_steps: 1000
   val_check_interval: 250
 
 checkpoints:

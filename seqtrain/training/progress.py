@@ -25,6 +25,7 @@ class StepProgress(ProgressBar):
             total=trainer.estimated_stepping_batches,
             mininterval=0.2 if sys.stderr.isatty() else 10,  # a log file keeps every redraw
             dynamic_ncols=True,
+            delay=1e-3,  # not drawn before the first step, which may announce a build
         )
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:

@@ -4,6 +4,7 @@ import logging
 import signal
 from pathlib import Path
 
+import torch
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -28,6 +29,9 @@ def train(config: Settings) -> None:
     """Train a new model, then score its best checkpoint on the held-out splits."""
     run_dir = Path(config["run_dir"])
     run_directory.check_unused(run_dir, config)
+    if config["threads"] is not None:
+        with applying("threads", RuntimeError):
+            torch.set_num_threads(config["threads"])
     task = new_task(config)
     writer = construct("checkpoints", CheckpointWriter, config["checkpoints"], task, run_dir / checkpoint.FOLDER)
     trainer = build_trainer(config["trainer"], config.get("logger"), [writer])

@@ -1,7 +1,9 @@
 import json
 import sys
+from contextlib import ExitStack
 
 import pytest
+import torch
 
 from seqtrain import cli
 from seqtrain.data.corpus import read_corpus
@@ -9,7 +11,8 @@ from seqtrain.data.corpus import read_corpus
 
 def run_command(*arguments):
     """Run the command line in this process, which spares each test the seconds that importing torch takes."""
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as cleanup:
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         patch.setattr(sys, "argv", ["seqtrain", *arguments])
         cli.main()
 
