@@ -17,30 +17,35 @@ tokenizer:
   kind: char
 
 model:
+  features:
+    mel_bins: 40
   spec_augment:
-    freq_width: 20
+    freq_width: 10
     time_masks_per_frame: 0.02
-    time_width: 10
+    time_width: 8
+  # On so little speech, an encoder that sees far emits labels by position, not where they are said.
   encoder:
-    dim: 128
-    layers: 5
-    feed_forward_dim: 512
-    dropout: 0.15
-    bias: false
-    # On so little speech, an encoder that sees far emits labels by position rather than where they are said.
+    dim: 96
+    layers: 3
+    feed_forward_dim: 256
+    subsampling_channels: 16
     attention_window: 4
     conv_kernel: 7
+    bias: false
   predictor:
     kind: lstm
-    dropout: 0.3
+    dim: 96
+    dropout: 0.2
+  joint:
+    dim: 96
   ctc_weight: 1.0
 
 optim:
-  lr: 4.0e-3
+  lr: 5.0e-3
   weight_decay: 0.1
 
 trainer:
-  max_steps: 4000
+  max_steps: 5000
   val_check_interval: 500
 
 checkpoints:
