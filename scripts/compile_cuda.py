@@ -10,7 +10,7 @@ from pathlib import Path
 
 from seqtrain.ops import jit
 from seqtrain.ops.compiler_flags import cuda_flags, cuda_target
-from seqtrain.ops.rnnt.extensions import all_extensions
+from seqtrain.ops.extensions import all_extensions
 from seqtrain.ops.toolchain import find_cuda_toolkit, find_cxx
 
 

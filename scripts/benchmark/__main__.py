@@ -4,6 +4,7 @@ import argparse
 import itertools
 from pathlib import Path
 
+import monotonic
 import torch
 import transducer
 from harness import Ceilings, print_table
@@ -13,6 +14,9 @@ TABLES = {
     "rnnt_loss": lambda device, _: transducer.loss_cases(device),
     "tdt": lambda device, _: transducer.tdt_cases(device),
     "rnnt_untuned": lambda device, arguments: transducer.untuned_cases(device, arguments.lengths),
+    "monotonic_alignment": lambda device, _: monotonic.alignment_cases(device),
+    "lookback_attention": lambda device, _: monotonic.attention_cases(device, None),
+    "chunkwise_attention": lambda device, _: monotonic.attention_cases(device, 4),
 }
 
 

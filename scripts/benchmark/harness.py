@@ -1,6 +1,7 @@
 """Checks, times and tabulates implementations of one computation side by side."""
 
 import itertools
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -123,7 +124,7 @@ def _print_kernels(step: Step, runs: int = 3) -> None:
     kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     previous_end = 0.0
     for event in sorted(kernels, key=lambda event: event.time_range.end):
-        name = event.name.replace("seqtrain::rnnt::(anonymous namespace)::", "").removeprefix("void ").split("(")[0]
+        name = re.sub(r"^void |seqtrain::\w+::\(anonymous namespace\)::", "", event.name).split("(")[0]
         totals.setdefault(name[:60], []).append(event.time_range.end - max(event.time_range.start, previous_end))
         previous_end = event.time_range.end
     for name, times in totals.items():

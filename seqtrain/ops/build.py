@@ -9,7 +9,7 @@ import torch
 
 from seqtrain.ops import jit
 from seqtrain.ops.compiler_flags import cpu_capability, cuda_target
-from seqtrain.ops.rnnt.extensions import all_extensions
+from seqtrain.ops.extensions import all_extensions
 from seqtrain.ops.toolchain import BuildError, Compiler, find_cuda_toolkit, find_cxx
 
 

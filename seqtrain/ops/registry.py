@@ -48,5 +48,12 @@ def refuse_double_backward(name: str) -> None:
         raise RuntimeError(f"{name} has no second derivative, so it cannot be used with create_graph=True")
 
 
-def accumulation_dtype(tensor: torch.Tensor) -> torch.dtype:
-    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+def needs_gradient(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def save_with_residual(ctx: Any, residual: torch.Tensor, *tensors: torch.Tensor | None) -> None:
+    """For an operator whose second output, `residual`, exists only for its backward pass."""
+    ctx.mark_non_differentiable(residual)
+    ctx.set_materialize_grads(False)  # or autograd would fill a gradient of the residual's size with zeros
+    ctx.save_for_backward(residual, *tensors)

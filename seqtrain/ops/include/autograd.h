@@ -49,6 +49,11 @@ struct Differentiable : torch::autograd::Function<Differentiable<Rule>> {
   }
 };
 
+// An optional tensor is saved as an undefined one.
+inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
 inline bool needs_gradient(at::TensorList inputs) {
   return at::GradMode::is_enabled() &&
          std::any_of(inputs.begin(), inputs.end(), [](const at::Tensor& input) { return input.requires_grad(); });

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/Allocator.h>
 #include <c10/core/DeviceGuard.h>
+#include <sys/mman.h>
 #include <torch/library.h>
 
 #include <vector>
@@ -20,8 +21,23 @@
 
 namespace seqtrain {
 
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
 constexpr auto kScalarType = c10::CppTypeToScalarType<ScalarAmong<c10::Half, c10::BFloat16>>::value;
 constexpr auto kRealType = c10::CppTypeToScalarType<Real>::value;
+
+// A contiguous, unfilled tensor of the same shape. On the CPU, first touching a large one's pages would take longer
+// than most kernels do, so it asks for huge pages. Blocks this large come straight from the kernel.
+inline Tensor new_like(const Tensor& like) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  Tensor result = like.new_empty(like.sizes());
+  if (result.is_cpu() && result.nbytes() >= 16 * kHugePage) {
+    const auto begin = reinterpret_cast<uintptr_t>(result.data_ptr()), first = round_up(begin, kHugePage);
+    madvise(reinterpret_cast<void*>(first), (begin + result.nbytes() - first) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+  return result;
+}
 
 // Selects a tensor's device and stream, and keeps alive what the kernels of one call read.
 class Call final : public Context {

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqtrain.ops.registry import accumulation_dtype, define_op
+from seqtrain.ops.extensions import rnnt_kernels
+from seqtrain.ops.precision import accumulation_dtype, allows_tf32
+from seqtrain.ops.registry import define_op
 from seqtrain.ops.rnnt.checks import check_logits, resolve_columns
-from seqtrain.ops.rnnt.extensions import kernels_for
-from seqtrain.ops.rnnt.joint import allows_tf32, prepare_joint
+from seqtrain.ops.rnnt.joint import prepare_joint
 
 
 def rnnt_lattice(
@@ -83,7 +84,7 @@ def _rnnt_lattice(
     durations: list[int],
     sigma: float,
 ) -> tuple[Tensor, Tensor]:
-    kernels, transcripts = kernels_for(logits), (targets, logit_lengths, target_lengths)
+    kernels, transcripts = rnnt_kernels(logits), (targets, logit_lengths, target_lengths)
     arcs = kernels.logit_arcs.default(logits, transcripts, blank, len(durations), True)
     skewed = kernels.skewed_scores.default(arcs, transcripts, logits.shape[-1], blank, durations, sigma)
     frames, positions = (torch.arange(size, device=logits.device) for size in logits.shape[-3:-1])
@@ -101,7 +102,7 @@ def _rnnt_align(
     durations: list[int],
     sigma: float,
 ) -> Tensor:
-    kernels, transcripts = kernels_for(logits), (targets, logit_lengths, target_lengths)
+    kernels, transcripts = rnnt_kernels(logits), (targets, logit_lengths, target_lengths)
     arcs = kernels.logit_arcs.default(logits, transcripts, blank, len(durations), True)
     return kernels.best_paths.default(arcs, transcripts, logits.shape[-1], blank, durations, sigma)
 
@@ -119,7 +120,7 @@ def _rnnt_joint_align(
     durations: list[int],
     sigma: float,
 ) -> Tensor:
-    kernels, transcripts = kernels_for(encoder), (targets, logit_lengths, target_lengths)
+    kernels, transcripts = rnnt_kernels(encoder), (targets, logit_lengths, target_lengths)
     arcs = kernels.joint_arcs.default(
         (encoder, predictor, weight), bias, None, transcripts, blank, len(durations), relu, 0.0, allows_tf32(weight)
     )

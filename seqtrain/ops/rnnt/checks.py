@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from seqtrain.ops.rnnt.extensions import DTYPES
+from seqtrain.ops.checks import check_alike, check_floating, check_indices, check_shape
 
 MAX_DURATIONS = 16
 
 
 def check_logits(logits: Tensor, targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor) -> None:
-    _check_floating("logits", logits)
+    check_floating("logits", logits)
     if logits.dim() not in (4, 5):
         raise ValueError(f"logits must be (B, T, U+1, V) or (B, N, T, U+1, V), got shape {tuple(logits.shape)}")
     _check_transcripts("logits", logits, logits.shape[:-3], targets, logit_lengths, target_lengths)
@@ -29,12 +29,10 @@ def check_joint(
     activation: str,
     dropout: float,
 ) -> None:
-    _check_floating("encoder", encoder)
+    check_floating("encoder", encoder)
     for name, tensor in (("predictor", predictor), ("weight", weight), ("bias", bias)):
         if tensor is not None:
-            _check_device(name, tensor, "encoder", encoder)
-            if tensor.dtype != encoder.dtype:
-                raise TypeError(f"{name} is {tensor.dtype}, but encoder is {encoder.dtype}")
+            check_alike(name, tensor, "encoder", encoder)
     if encoder.dim() != 3 or encoder.shape[2] == 0:
         raise ValueError(f"encoder must be (B, T, H) with H > 0, got shape {tuple(encoder.shape)}")
     batch, _, hidden = encoder.shape
@@ -48,7 +46,7 @@ def check_joint(
             f"weight must be (V, {hidden}) to match encoder of shape {tuple(encoder.shape)}, got {tuple(weight.shape)}"
         )
     if bias is not None:
-        _check_shape("bias", bias, weight.shape[:1], "weight", weight)
+        check_shape("bias", bias, weight.shape[:1], "weight", weight)
     _check_transcripts("predictor", predictor, predictor.shape[:-2], targets, logit_lengths, target_lengths)
     if activation not in ("tanh", "relu"):
         raise ValueError(f"activation must be 'tanh' or 'relu', got {activation!r}")
@@ -87,38 +85,12 @@ def resolve_columns(columns: int, blank: int, durations: Sequence[int] | None, s
     return (blank + tokens if blank < 0 else blank), steps
 
 
-def _check_floating(name: str, tensor: Tensor) -> None:
-    if tensor.dtype not in DTYPES:
-        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {tensor.dtype}")
-    if not (tensor.is_cuda or tensor.is_cpu or tensor.is_meta):
-        raise ValueError(f"{name} must be on the CPU or a CUDA device, got {tensor.device}")
-
-
 def _check_transcripts(
     source_name: str, source: Tensor, items: torch.Size, targets: Tensor, logit_lengths: Tensor, target_lengths: Tensor
 ) -> None:
     """`source` is the logits or the predictor, which both have U+1 as their last dimension but one."""
     if source.shape[-2] == 0:
         raise ValueError(f"{source_name} must have U+1 >= 1 label positions, got shape {tuple(source.shape)}")
-    for name, tensor, shape in (
-        ("targets", targets, (*items, source.shape[-2] - 1)),
-        ("logit_lengths", logit_lengths, items[:1]),
-        ("target_lengths", target_lengths, items),
-    ):
-        if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(tensor, 'dtype', type(tensor))}")
-        _check_device(name, tensor, source_name, source)
-        _check_shape(name, tensor, shape, source_name, source)
-
-
-def _check_device(name: str, tensor: Tensor, source_name: str, source: Tensor) -> None:
-    if tensor.device != source.device:
-        raise ValueError(f"{name} is on {tensor.device}, but {source_name} is on {source.device}")
-
-
-def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], source_name: str, source: Tensor) -> None:
-    if tensor.shape != shape:
-        raise ValueError(
-            f"{name} must have shape {tuple(shape)} to match {source_name} of shape {tuple(source.shape)}, "
-            f"got {tuple(tensor.shape)}"
-        )
+    check_indices("targets", targets, (*items, source.shape[-2] - 1), source_name, source)
+    check_indices("logit_lengths", logit_lengths, items[:1], source_name, source)
+    check_indices("target_lengths", target_lengths, items, source_name, source)

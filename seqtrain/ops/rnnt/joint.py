@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from seqtrain.ops.registry import define_op, refuse_double_backward
+from seqtrain.ops.extensions import rnnt_kernels
+from seqtrain.ops.precision import allows_tf32, autocast_dtype, autocast_to
+from seqtrain.ops.registry import define_op, needs_gradient, refuse_double_backward, save_with_residual
 from seqtrain.ops.rnnt.checks import check_joint, check_loss_options, resolve_columns
-from seqtrain.ops.rnnt.extensions import kernels_for
-from seqtrain.ops.rnnt.solution import fake_solution, needs_gradient, save_solution
+from seqtrain.ops.rnnt.solution import fake_solution
 
 # The backward pass skips a cell whose gradient is below this share of its item's gradient per step of a path.
 SKIP_TOLERANCE = 2.0**-20
@@ -80,11 +81,9 @@ def prepare_joint(
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The joint's four inputs, checked and as the kernels take them."""
-    device_type = "cuda" if encoder.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-        encoder, predictor, weight = (_autocast(tensor, dtype) for tensor in (encoder, predictor, weight))
-        bias = None if bias is None else _autocast(bias, dtype)
+    if (dtype := autocast_dtype(encoder)) is not None:
+        encoder, predictor, weight = (autocast_to(tensor, dtype) for tensor in (encoder, predictor, weight))
+        bias = None if bias is None else autocast_to(bias, dtype)
     check_joint(encoder, predictor, weight, bias, targets, logit_lengths, target_lengths, activation, dropout)
     if encoder.is_cuda and encoder.shape[2] % _CUDA_HIDDEN_MULTIPLE:
         padding = (0, -encoder.shape[2] % _CUDA_HIDDEN_MULTIPLE)
@@ -92,16 +91,8 @@ def prepare_joint(
     return encoder, predictor, weight, bias
 
 
-def allows_tf32(tensor: Tensor) -> bool:
-    return tensor.dtype == torch.float32 and tensor.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
 def _skip_tolerance(tensor: Tensor) -> float:
     return FLOAT64_SKIP_TOLERANCE if tensor.dtype == torch.float64 else SKIP_TOLERANCE
-
-
-def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
 
 def _rnnt_joint_loss(
@@ -124,7 +115,7 @@ def _rnnt_joint_loss(
     sigma: float,
     differentiate: bool,
 ) -> tuple[Tensor, Tensor]:
-    return kernels_for(encoder).joint_loss.default(
+    return rnnt_kernels(encoder).joint_loss.default(
         (encoder, predictor, weight), bias, seed, (targets, logit_lengths, target_lengths), blank, relu, dropout, clamp,
         reduction, fastemit_lambda, delay_penalty, durations, sigma, differentiate, allows_tf32(weight),
         _skip_tolerance(weight),
@@ -155,7 +146,7 @@ def _rnnt_joint_loss_backward(
     for_inputs: bool,
     for_parameters: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return kernels_for(encoder).joint_gradients.default(
+    return rnnt_kernels(encoder).joint_gradients.default(
         gradient, cell_gradients, (encoder, predictor, weight), bias, seed, (targets, logit_lengths, target_lengths),
         blank, relu, dropout, allows_tf32(weight), mean, clamp, _skip_tolerance(weight), for_inputs, for_parameters,
     )  # fmt: skip
@@ -171,7 +162,7 @@ def _fake_gradients(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    save_solution(ctx, output[1], *inputs[:8])
+    save_with_residual(ctx, output[1], *inputs[:8])
     blank, relu, dropout, clamp, reduction = inputs[8:13]
     ctx.options = (blank, relu, dropout, clamp, reduction == "mean")
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from seqtrain.ops.registry import define_op, refuse_double_backward
+from seqtrain.ops.extensions import rnnt_kernels
+from seqtrain.ops.registry import define_op, needs_gradient, refuse_double_backward, save_with_residual
 from seqtrain.ops.rnnt.checks import check_logits, check_loss_options, resolve_columns
-from seqtrain.ops.rnnt.extensions import kernels_for
-from seqtrain.ops.rnnt.solution import fake_solution, needs_gradient, save_solution
+from seqtrain.ops.rnnt.solution import fake_solution
 
 
 def rnnt_loss(
@@ -75,7 +75,7 @@ def _rnnt_loss(
     differentiate: bool,
     reuse_logits: bool,
 ) -> tuple[Tensor, Tensor]:
-    return kernels_for(logits).loss.default(
+    return rnnt_kernels(logits).loss.default(
         logits, (targets, logit_lengths, target_lengths), blank, clamp, reduction, normalise, fastemit_lambda,
         delay_penalty, durations, sigma, differentiate, reuse_logits,
     )  # fmt: skip
@@ -97,14 +97,14 @@ def _rnnt_loss_backward(
     mean: bool,
     clamp: float,
 ) -> Tensor:
-    return kernels_for(logits).logit_gradient.default(
+    return rnnt_kernels(logits).logit_gradient.default(
         gradient, cell_gradients, logits, (targets, logit_lengths, target_lengths), blank, mean, clamp, False
     )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     logits, targets, logit_lengths, target_lengths, blank, clamp, reduction, *_ = inputs
-    save_solution(ctx, output[1], logits, targets, logit_lengths, target_lengths)
+    save_with_residual(ctx, output[1], logits, targets, logit_lengths, target_lengths)
     ctx.options = (blank, reduction == "mean", clamp)
 
 

@@ -5,27 +5,9 @@ import torch
 from seqtrain.ops import rnnt_joint_loss, rnnt_loss
 from seqtrain.ops.rnnt import reference
 from seqtrain.ops.rnnt.joint import draw_dropout_seed
+from tests.ops.comparison import assert_matches, is_padding
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
-BOUNDS = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 1e-2, torch.float16: 1e-2}
 TDT = {"durations": [0, 1, 2, 3, 4], "sigma": 0.05}
-
-
-def relative_error(actual, expected):
-    assert actual.shape == expected.shape
-    expected = expected.detach().double()
-    difference = (actual.detach().double().to(expected.device) - expected).norm()
-    return 0.0 if difference == 0 else float(difference / expected.norm())
-
-
-def assert_close(actual, expected, bound, name="result"):
-    finite = expected.isfinite()
-    assert torch.equal(actual[~finite].double(), expected[~finite].double()), name
-    assert relative_error(actual[finite], expected[finite]) < bound, name
-
-
-def is_padding(lengths, size):
-    return torch.arange(size, device=lengths.device) >= lengths[..., None]
 
 
 def transcripts(device, frames, labels, tokens, blank=-1, padding=0, index_dtype=torch.int32):
@@ -57,25 +39,6 @@ def joint_case(device, frames, labels, tokens, hidden, dtype=torch.float32, *, d
     weight = torch.randn(tokens + len(durations or ()), hidden, device=device) / hidden**0.5
     bias = torch.randn(len(weight), device=device)
     return *(tensor.to(dtype) for tensor in (encoder, predictor, weight, bias)), targets, frame_lengths, label_lengths
-
-
-def costs_and_gradients(compute_costs, inputs, upstream):
-    leaves = [None if tensor is None else tensor.detach().requires_grad_() for tensor in inputs]
-    costs = compute_costs(*leaves)
-    return costs.detach(), *torch.autograd.grad(costs, [x for x in leaves if x is not None], upstream.to(costs))
-
-
-def assert_matches(compute, define, inputs, items, bound=None):
-    """Compares costs and gradients under a random upstream gradient, and returns ours."""
-    dtype = inputs[0].dtype
-    upstream = torch.randn(items, generator=torch.Generator().manual_seed(1))
-    actual = costs_and_gradients(compute, inputs, upstream)
-    wide = [None if x is None else x.double().masked_fill(x.isnan(), 0) for x in inputs]
-    expected = costs_and_gradients(define, wide, upstream)
-    assert [x.dtype for x in actual] == [torch.promote_types(dtype, torch.float32)] + [dtype] * (len(actual) - 1)
-    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        assert_close(ours, theirs, bound or BOUNDS[dtype], f"gradient {index - 1}" if index else "costs")
-    return actual
 
 
 def check_loss(case, bound=None, **options):

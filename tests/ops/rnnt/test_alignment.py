@@ -5,7 +5,8 @@ import torch
 
 from seqtrain.ops import rnnt_align, rnnt_joint_align, rnnt_lattice, rnnt_loss
 from seqtrain.ops.rnnt import reference
-from tests.ops.rnnt.cases import SHAPES, TDT, assert_close, joint_case, logit_case
+from tests.ops.comparison import assert_close
+from tests.ops.rnnt.cases import SHAPES, TDT, joint_case, logit_case
 
 KINDS = pytest.mark.parametrize("options", [{}, TDT, {"durations": [2, 1]}], ids=["rnnt", "tdt", "tdt without zero"])
 

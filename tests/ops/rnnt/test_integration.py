@@ -5,7 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from seqtrain.ops import rnnt_align, rnnt_joint_align, rnnt_joint_loss, rnnt_lattice, rnnt_loss
-from tests.ops.rnnt.cases import TDT, costs_and_gradients, joint_case, logit_case, relative_error
+from tests.ops.comparison import relative_error, result_and_gradients
+from tests.ops.rnnt.cases import TDT, joint_case, logit_case
 
 OPS = torch.ops.seqtrain
 KINDS = pytest.mark.parametrize("options", [{}, TDT], ids=["rnnt", "tdt"])
@@ -52,7 +53,7 @@ def test_compiles_without_a_graph_break(device, op, backend):
     for frames, labels, hidden in [((5, 4), (2, 3), 8), ((9, 4, 7), (4, 1, 0), 11)]:
         inputs, rest = problem(op, device, frames=frames, labels=labels, hidden=hidden, durations=TDT["durations"])
         results = [
-            costs_and_gradients(lambda *x, f=f, rest=rest: f(*x, *rest, **TDT), inputs, torch.tensor(0.7))
+            result_and_gradients(lambda *x, f=f, rest=rest: f(*x, *rest, **TDT), inputs, torch.tensor(0.7))
             for f in (compiled, op)
         ]
         for actual, expected in zip(*results, strict=True):
@@ -108,7 +109,7 @@ def test_no_gradient_work_when_none_is_needed(device, op):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_results_repeat_bit_for_bit(device, op, dtype):
     inputs, rest = problem(op, device, dtype, [90, 70, 85, 40], [30, 22, 9, 25], 300, 160)
-    first, *others = (costs_and_gradients(lambda *x: op(*x, *rest), inputs, torch.ones(())) for _ in range(3))
+    first, *others = (result_and_gradients(lambda *x: op(*x, *rest), inputs, torch.ones(())) for _ in range(3))
     assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
 
 
@@ -119,7 +120,7 @@ def test_a_cuda_graph_replays_with_new_values_and_lengths(op):
     upstream = torch.ones((), device="cuda")
 
     def step():
-        return costs_and_gradients(lambda *x: op(*x, targets, frames, labels), inputs, upstream)
+        return result_and_gradients(lambda *x: op(*x, targets, frames, labels), inputs, upstream)
 
     frames.fill_(7)
     step()

@@ -5,18 +5,8 @@ import torch
 
 from seqtrain.ops import RNNTJointLoss, rnnt_joint_loss, rnnt_loss
 from seqtrain.ops.rnnt import joint, reference
-from tests.ops.rnnt.cases import (
-    BOUNDS,
-    DTYPES,
-    OPTIONS,
-    SHAPES,
-    TDT,
-    assert_matches,
-    check_joint,
-    costs_and_gradients,
-    joint_case,
-    relative_error,
-)
+from tests.ops.comparison import BOUNDS, DTYPES, assert_matches, relative_error, result_and_gradients
+from tests.ops.rnnt.cases import OPTIONS, SHAPES, TDT, check_joint, joint_case
 
 # On Hopper, these two take different matrix kernels.
 BOTH_PATHS = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -36,7 +26,8 @@ def test_shapes(device, shape, options, dtype):
     ("tokens", "hidden"), [(2, 1), (29, 37), (180, 192), (500, 512), (1025, 640), (8193, 72), (40, 2100)]
 )
 def test_sizes_and_types(device, tokens, hidden, dtype):
-    check_joint(joint_case(device, [31, 18], [9, 12], tokens, hidden, dtype))
+    costs, *_ = check_joint(joint_case(device, [31, 18], [9, 12], tokens, hidden, dtype))
+    assert costs.dtype == torch.promote_types(dtype, torch.float32)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -105,7 +96,7 @@ def test_an_item_with_no_path_costs_infinity_and_gets_no_gradient(device, dtype)
 def test_nan_in_a_real_frame_is_not_hidden(device, dtype, activation):
     case = joint_case(device, [6, 6], [2, 2], 9, 16, dtype)
     case[0][0, 3, 5] = torch.nan
-    costs, d_encoder, _, d_weight, _ = costs_and_gradients(
+    costs, d_encoder, _, d_weight, _ = result_and_gradients(
         lambda *x: rnnt_joint_loss(*x, *case[4:], activation=activation, reduction="none"), case[:4], torch.ones(2)
     )
     assert costs.isnan().tolist() == [True, False]
@@ -115,7 +106,7 @@ def test_nan_in_a_real_frame_is_not_hidden(device, dtype, activation):
 
 def test_empty_batch(device):
     encoder, predictor, weight, bias, *rest = joint_case(device, [3], [2], 5, 8)
-    costs, *gradients = costs_and_gradients(
+    costs, *gradients = result_and_gradients(
         lambda *x: rnnt_joint_loss(*x, *(tensor[:0] for tensor in rest), reduction="none"),
         (encoder[:0], predictor[:0], weight, bias),
         torch.ones(0),
@@ -138,7 +129,7 @@ def test_any_strides(device, dtype):
 def test_one_gradient_at_a_time(device, dtype, index, reduction):
     case = joint_case(device, [7, 5, 6], [3, 2, 1], 9, 16, dtype)
     reduce = getattr(torch, reduction)
-    _, *expected = costs_and_gradients(
+    _, *expected = result_and_gradients(
         lambda *x: reduce(rnnt_joint_loss(*x, *case[4:], reduction="none")), case[:4], torch.tensor(2.0)
     )
     case[index].requires_grad_()
@@ -188,7 +179,7 @@ def test_skipping_cells_adds_under_1e5_relative_error(device, model, monkeypatch
 
     def gradients(tolerance):
         monkeypatch.setattr(joint, "FLOAT64_SKIP_TOLERANCE", tolerance)
-        return costs_and_gradients(lambda *x: rnnt_joint_loss(*x, *case[4:], **options), case[:4], torch.ones(()))[1:]
+        return result_and_gradients(lambda *x: rnnt_joint_loss(*x, *case[4:], **options), case[:4], torch.ones(()))[1:]
 
     for skipping, complete in zip(gradients(joint.SKIP_TOLERANCE), gradients(0.0), strict=True):
         assert 0 < relative_error(skipping, complete) < 1e-5
@@ -215,11 +206,11 @@ def test_more_than_two_billion_logits_in_bounded_memory():
     case = joint_case("cuda", [400] * 16, [99] * 16, 8193, 64, torch.bfloat16)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    costs, *gradients = costs_and_gradients(
+    costs, *gradients = result_and_gradients(
         lambda *x: rnnt_joint_loss(*x, *case[4:], reduction="none"), case[:4], torch.eye(16)[15]
     )
     assert torch.cuda.max_memory_allocated() - before < 512 * 2**20
-    expected_cost, *expected = costs_and_gradients(
+    expected_cost, *expected = result_and_gradients(
         lambda e, p, w, b: rnnt_loss(reference.joint_logits(e[15:], p[15:], w, b), *(x[15:] for x in case[4:])),
         [x.double() for x in case[:4]],
         torch.ones(()),

@@ -6,7 +6,8 @@ import torch
 import torchaudio
 
 from seqtrain.ops import RNNTLoss, rnnt_loss
-from tests.ops.rnnt.cases import DTYPES, OPTIONS, SHAPES, TDT, check_loss, logit_case, relative_error
+from tests.ops.comparison import DTYPES, relative_error
+from tests.ops.rnnt.cases import OPTIONS, SHAPES, TDT, check_loss, logit_case
 
 
 @pytest.mark.parametrize("options", [{}, TDT], ids=["rnnt", "tdt"])
@@ -19,7 +20,8 @@ def test_shapes(device, shape, options):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("tokens", [2, 29, 500, 8193])
 def test_vocabularies_and_types(device, tokens, dtype):
-    check_loss(logit_case(device, [9, 5], [3, 4], tokens, dtype))
+    costs, _ = check_loss(logit_case(device, [9, 5], [3, 4], tokens, dtype))
+    assert costs.dtype == torch.promote_types(dtype, torch.float32)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -33,8 +33,8 @@ SEQTRAIN_INLINE Vector load_padded(const Real* source, int count, Real padding) 
 // For x <= 0. Tiny results become zero, because subnormal numbers slow down whatever reads them.
 SEQTRAIN_INLINE Vector flushed_exp(const Vector& x) {
   const Vector floor(sizeof(Real) == 4 ? -50 : -500);
-  const Vector result = Vector::blendv(x, floor, x < floor).exp_u20();
-  return Vector::blendv(Vector::blendv(result, Vector(0), x < floor), x, x.isnan());
+  const Vector result = at::vec::clamp_min(x, floor).exp_u20() & (x >= floor);
+  return result | x.isnan();  // all bits set is a NaN
 }
 
 inline ExpSum<Real> exp_sum(const Real* row, int size) {

@@ -48,9 +48,8 @@ struct JointLossRule {
   static Tensors backward(const Tensor& gradient, const Tensors& saved, const std::vector<bool>& wanted, int64_t blank,
                           bool relu, double dropout, bool allow_tf32, bool mean, double clamp, double skip_tolerance) {
     const at::TensorList all(saved);
-    const auto optional = [](const Tensor& tensor) { return tensor.defined() ? OptionalTensor(tensor) : std::nullopt; };
     const auto [d_encoder, d_predictor, d_weight, d_bias] = joint_gradients(
-        gradient, all[0], all.slice(1, 3), optional(all[4]), optional(all[5]), all.slice(6), blank, relu, dropout,
+        gradient, all[0], all.slice(1, 3), if_defined(all[4]), if_defined(all[5]), all.slice(6), blank, relu, dropout,
         allow_tf32, mean, clamp, skip_tolerance, wanted[0] || wanted[1], wanted[2] || wanted.back());
     return {d_encoder, d_predictor, d_weight, d_bias};
   }

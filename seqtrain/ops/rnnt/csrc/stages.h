@@ -8,9 +8,6 @@
 namespace seqtrain::rnnt {
 namespace {
 
-using at::Tensor;
-using OptionalTensor = std::optional<Tensor>;
-
 // (targets, logit_lengths, target_lengths)
 using Transcripts = at::TensorList;
 
@@ -144,7 +141,7 @@ Tensor logit_gradient(const Tensor& gradient, const Tensor& cell_gradients, cons
   const int64_t durations = cell_gradients.size(-1) - CellGradient::kDuration;
   const Batch batch = describe(call, transcripts, logits.size(-3), logits.size(-1), durations, blank);
   TORCH_CHECK(!in_place || logits.is_contiguous(), "only contiguous logits can be overwritten");
-  Tensor result = in_place ? logits.detach() : logits.new_empty(logits.sizes());
+  Tensor result = in_place ? logits.detach() : new_like(logits);
   if (batch.cells() > 0) {
     compute_logit_gradient(call, batch, describe_upstream(call, batch, gradient, cell_gradients, mean, clamp),
                            in_place ? logits.const_data_ptr() : call.dense(logits), result.data_ptr());

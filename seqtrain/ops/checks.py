@@ -1,0 +1,40 @@
+"""Checks of tensor arguments that the ops share. Each error names the argument."""
+
+import torch
+from torch import Tensor
+
+from seqtrain.ops.extensions import DTYPES
+
+
+def check_floating(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in DTYPES:
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {tensor.dtype}")
+    if not (tensor.is_cuda or tensor.is_cpu or tensor.is_meta):
+        raise ValueError(f"{name} must be on the CPU or a CUDA device, got {tensor.device}")
+
+
+def check_alike(name: str, tensor: Tensor, source_name: str, source: Tensor) -> None:
+    """The same device and element type."""
+    _check_device(name, tensor, source_name, source)
+    if tensor.dtype != source.dtype:
+        raise TypeError(f"{name} is {tensor.dtype}, but {source_name} is {source.dtype}")
+
+
+def check_indices(name: str, tensor: Tensor, shape: tuple[int, ...], source_name: str, source: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(tensor, 'dtype', type(tensor))}")
+    _check_device(name, tensor, source_name, source)
+    check_shape(name, tensor, shape, source_name, source)
+
+
+def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], source_name: str, source: Tensor) -> None:
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {tuple(shape)} to match {source_name} of shape {tuple(source.shape)}, "
+            f"got {tuple(tensor.shape)}"
+        )
+
+
+def _check_device(name: str, tensor: Tensor, source_name: str, source: Tensor) -> None:
+    if tensor.device != source.device:
+        raise ValueError(f"{name} is on {tensor.device}, but {source_name} is on {source.device}")

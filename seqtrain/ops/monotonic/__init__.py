@@ -1,0 +1,1 @@
+"""Expected monotonic alignments, and the soft attention on top of them."""
