@@ -19,7 +19,7 @@ class Kernels:
         self.extensions = {
             (device_type, dtype): jit.Extension(
                 f"{op}_{device_type}_{name}",
-                (csrc / "binding.cpp", *sources[device_type]),
+                (jit.INCLUDE_FOLDER / "autograd.cpp", csrc / "binding.cpp", *sources[device_type]),
                 (f"SEQTRAIN_DTYPE={name}", f"SEQTRAIN_DTYPE_BITS={8 * dtype.itemsize}"),
             )
             for device_type in sources

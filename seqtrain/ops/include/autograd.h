@@ -2,7 +2,9 @@
 // Python on autograd's thread does. Tracers use the operators that registry.py defines instead.
 #pragma once
 
-#include <torch/csrc/autograd/custom_function.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
+#include <ATen/core/ivalue.h>
 
 #include <tuple>
 
@@ -10,44 +12,29 @@ namespace seqtrain {
 
 using Tensors = std::vector<at::Tensor>;
 
-// Gives a computed result the gradient rule
-//   Tensors Rule::backward(gradient, saved tensors, whether each input's gradient is wanted, options...)
-// `Rule::kName` names the op in errors, and `Rule::Options` is a tuple of the options' types.
-template <typename Rule>
-struct Differentiable : torch::autograd::Function<Differentiable<Rule>> {
-  struct Record {
-    at::Tensor result;
-    Tensors saved;
-    typename Rule::Options options;
-  };
-
-  static at::Tensor attach(at::TensorList inputs, Record record) { return Differentiable::apply(inputs, &record); }
-
-  static at::Tensor forward(torch::autograd::AutogradContext* context, at::TensorList inputs, Record* record) {
-    context->save_for_backward(std::move(record->saved));
-    context->saved_data["inputs"] = int64_t(inputs.size());
-    context->saved_data["options"] = record->options;
-    return std::move(record->result);
-  }
-
-  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& gradients) {
-    TORCH_CHECK(!at::GradMode::is_enabled(), Rule::kName,
-                " has no second derivative, so it cannot be used with create_graph=True");
-    std::vector<bool> wanted(context->saved_data["inputs"].toInt());
-    for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = context->needs_input_grad(i);
-    Tensors results = std::apply(
-        [&](auto... options) {
-          return Rule::backward(gradients[0], context->get_saved_variables(), wanted, options...);
-        },
-        context->saved_data["options"].template to<typename Rule::Options>());
-    results.resize(wanted.size());
-    for (size_t i = 0; i < wanted.size(); ++i) {
-      if (!wanted[i]) results[i].reset();
-    }
-    results.emplace_back();  // for the record
-    return results;
-  }
+struct BackwardRule {
+  const char* name;  // of the op, for errors
+  Tensors (*gradients)(const at::Tensor& gradient, const Tensors& saved, const std::vector<bool>& wanted,
+                       const c10::IValue& options);
 };
+
+// Defined in autograd.cpp, so that torch's autograd headers are parsed while the binding compiles.
+at::Tensor attach_rule(const BackwardRule& rule, at::Tensor result, at::TensorList inputs, Tensors saved,
+                       c10::IValue options);
+
+// Makes a computed result differentiable with respect to `inputs`, through
+//   Tensors Rule::backward(gradient, saved, whether each input's gradient is wanted, options...)
+// `Rule::kName` names the op, and `Rule::Options` is a tuple of the options' types.
+template <typename Rule>
+at::Tensor differentiable(at::Tensor result, at::TensorList inputs, Tensors saved, typename Rule::Options options) {
+  static constexpr BackwardRule kRule{
+      Rule::kName, [](const at::Tensor& gradient, const Tensors& saved, const std::vector<bool>& wanted,
+                      const c10::IValue& options) {
+        return std::apply([&](auto... unpacked) { return Rule::backward(gradient, saved, wanted, unpacked...); },
+                          options.to<typename Rule::Options>());
+      }};
+  return attach_rule(kRule, std::move(result), inputs, std::move(saved), options);
+}
 
 // An optional tensor is saved as an undefined one.
 inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {

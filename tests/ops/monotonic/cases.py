@@ -16,7 +16,7 @@ def padded(tensor, lengths):
 
 def spread_probabilities(shape, device):
     """Near target / source, so that mass reaches the last column. Ordinary ones would leave most of a row at zero."""
-    return (torch.rand(shape, device=device) * 2 * shape[-2] / shape[-1]).clamp(max=1)
+    return (torch.rand(shape, device=device) * 2 * shape[-2] / (shape[-2] + shape[-1])).clamp(max=0.9)
 
 
 def some_lengths(sources, device, dtype=torch.int64):

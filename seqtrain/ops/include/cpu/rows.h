@@ -5,6 +5,7 @@
 #include <ATen/cpu/vec/functional_base.h>
 #include <ATen/cpu/vec/vec.h>
 
+#include <atomic>
 #include <vector>
 
 #include "portable.h"
@@ -14,8 +15,21 @@ namespace seqtrain {
 using Scalar = ScalarAmong<c10::Half, c10::BFloat16>;
 using Vector = at::vec::Vectorized<Real>;
 
-// The `grain_size` at which a thread's share of rows is worth waking it for.
-inline int64_t rows_per_thread(int64_t row_cost) { return greater<int64_t>(1, 16384 / greater<int64_t>(row_cost, 1)); }
+// The number of elements that is worth waking a thread for.
+constexpr int64_t kThreadGrain = 16384;
+
+inline int64_t rows_per_thread(int64_t row_cost) {
+  return greater<int64_t>(1, kThreadGrain / greater<int64_t>(row_cost, 1));
+}
+
+// Calls body(task) for each task, on whichever thread is free, which suits tasks of unequal length.
+template <typename Body>
+void take_in_turn(int64_t tasks, int64_t total_cost, Body body) {
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, lesser(tasks, ceil_div(total_cost + 1, kThreadGrain)), 1, [&](int64_t, int64_t) {
+    for (int64_t task; (task = next++) < tasks;) body(task);
+  });
+}
 
 // Calls body(offset, count) for each vector of a row; only the last may be short.
 template <typename Body>

@@ -38,7 +38,7 @@ Tensor alignment(const Tensor& p, const OptionalTensor& lengths, bool preserve_m
   Tensor alpha = new_like(p);
   if (p.numel() > 0) align(call, describe(call, p, lengths), preserve_mass, call.dense(p), alpha.data_ptr());
   if (!needs_gradient(p)) return alpha;
-  return Differentiable<AlignmentRule>::attach(p, {alpha, {p, alpha, lengths.value_or(Tensor())}, {preserve_mass}});
+  return differentiable<AlignmentRule>(alpha, p, {p, alpha, lengths.value_or(Tensor())}, {preserve_mass});
 }
 
 using ChunkSize = std::optional<int64_t>;
@@ -74,8 +74,8 @@ struct SoftAttentionRule {
 Tensor soft_attention(const Tensor& alpha, const Tensor& energy, const OptionalTensor& lengths, ChunkSize chunk_size) {
   Tensor beta = std::get<1>(attend(std::nullopt, alpha, energy, lengths, chunk_size));
   if (!needs_gradient({alpha, energy})) return beta;
-  return Differentiable<SoftAttentionRule>::attach({alpha, energy},
-                                                   {beta, {alpha, energy, lengths.value_or(Tensor())}, {chunk_size}});
+  return differentiable<SoftAttentionRule>(beta, {alpha, energy}, {alpha, energy, lengths.value_or(Tensor())},
+                                           {chunk_size});
 }
 
 }  // namespace

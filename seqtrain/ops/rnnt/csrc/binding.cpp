@@ -33,10 +33,9 @@ std::tuple<Tensor, Tensor> loss(const Tensor& logits, Transcripts transcripts, i
             durations, sigma, delay_penalty, fastemit_lambda, normalise, differentiate);
   Tensor result = reduce(item_costs, reduction);
   if (needs_gradient(logits)) {
-    result = Differentiable<LossRule>::attach(logits,
-                                              {result,
-                                               {cell_gradients, logits, transcripts[0], transcripts[1], transcripts[2]},
-                                               {blank, reduction == "mean", clamp, reuse_logits}});
+    result = differentiable<LossRule>(result, logits,
+                                      {cell_gradients, logits, transcripts[0], transcripts[1], transcripts[2]},
+                                      {blank, reduction == "mean", clamp, reuse_logits});
   }
   return {result, cell_gradients};
 }
@@ -67,11 +66,11 @@ std::tuple<Tensor, Tensor> joint_loss(at::TensorList inputs, const OptionalTenso
   Tensors leaves = inputs.vec();
   if (bias) leaves.push_back(*bias);
   if (needs_gradient(leaves)) {
-    result = Differentiable<JointLossRule>::attach(
-        leaves, {result,
-                 {cell_gradients, inputs[0], inputs[1], inputs[2], bias.value_or(Tensor()), seed.value_or(Tensor()),
-                  transcripts[0], transcripts[1], transcripts[2]},
-                 {blank, relu, dropout, allow_tf32, reduction == "mean", clamp, skip_tolerance}});
+    result =
+        differentiable<JointLossRule>(result, leaves,
+                                      {cell_gradients, inputs[0], inputs[1], inputs[2], bias.value_or(Tensor()),
+                                       seed.value_or(Tensor()), transcripts[0], transcripts[1], transcripts[2]},
+                                      {blank, relu, dropout, allow_tf32, reduction == "mean", clamp, skip_tolerance});
   }
   return {result, cell_gradients};
 }

@@ -24,20 +24,14 @@ void check_values(const Batch& batch) {
   }
 }
 
-// Calls body(task, item's lattice) for `tasks_per_item` tasks of each item. Threads take tasks in turn, since a
-// batch sorted by length would give contiguous shares unequal work.
+// Calls body(part, item's lattice) for `parts` parts of each item.
 template <typename Body>
-void for_each_item(const Lattice& lattice, int tasks_per_item, Body body) {
-  const int64_t tasks = int64_t(lattice.batch.items) * tasks_per_item;
-  const int64_t shares = lattice.batch.cells() < 1024 ? 1 : lesser<int64_t>(tasks, at::get_num_threads());
-  at::parallel_for(0, shares, 1, [&](int64_t first_share, int64_t last_share) {
-    for (int64_t share = first_share; share < last_share; ++share) {
-      for (int64_t task = share; task < tasks; task += shares) {
-        const int item = int(task / tasks_per_item), part = int(task % tasks_per_item);
-        lattice.batch.durations ? body(part, ItemLattice<true>(lattice, item))
-                                : body(part, ItemLattice<false>(lattice, item));
-      }
-    }
+void for_each_item(const Lattice& lattice, int parts, Body body) {
+  constexpr int kCellCost = 16;
+  take_in_turn(int64_t(lattice.batch.items) * parts, lattice.batch.cells() * kCellCost, [&](int64_t task) {
+    const int item = int(task / parts), part = int(task % parts);
+    lattice.batch.durations ? body(part, ItemLattice<true>(lattice, item))
+                            : body(part, ItemLattice<false>(lattice, item));
   });
 }
 

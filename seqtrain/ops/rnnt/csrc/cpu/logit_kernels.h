@@ -26,17 +26,15 @@ inline void differentiate_row(const Batch& batch, const Upstream& upstream, int 
   upstream.write_given_columns(batch, record, batch.label_at(item, u), scale, gradient);
 }
 
-// Calls body(item, t, buffer) for every frame. Items vary fastest, so that each thread gets long and short ones.
+// Calls body(item, t, buffer) for every frame.
 template <typename Body>
 void for_each_frame(const Batch& batch, Body body) {
-  const int64_t grain = rows_per_thread(int64_t(batch.positions) * batch.columns());
-  at::parallel_for(0, int64_t(batch.items) * batch.frames, grain, [&](int64_t begin, int64_t end) {
+  const int run = int(lesser<int64_t>(rows_per_thread(int64_t(batch.positions) * batch.columns()), batch.frames));
+  const int runs = ceil_div(batch.frames, run);
+  take_in_turn(int64_t(batch.items) * runs, batch.cells() * batch.columns(), [&](int64_t task) {
     RowBuffer buffer(batch.columns());
-    for (int64_t index = begin; index < end; ++index) {
-      // Alternating between early and late frames spreads the padding too.
-      const int turn = int(index / batch.items);
-      body(int(index % batch.items), turn % 2 ? batch.frames - 1 - turn / 2 : turn / 2, buffer);
-    }
+    const int first = int(task % runs) * run;
+    for (int t = first; t < lesser(first + run, batch.frames); ++t) body(int(task / runs), t, buffer);
   });
 }
 

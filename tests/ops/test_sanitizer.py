@@ -1,0 +1,79 @@
+"""Runs every CUDA kernel under NVIDIA's compute-sanitizer. As a program, this file is the workload."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from seqtrain import ops
+from tests.ops.comparison import DTYPES, result_and_gradients
+from tests.ops.rnnt.cases import TDT, joint_case, logit_case
+
+
+MODULE = "tests.ops.test_sanitizer"
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer on PATH")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck", "initcheck"])
+def test_kernels_are_clean(tool, pytestconfig):
+    run_every_kernel()  # builds here, since the sanitizer would slow the compilers too
+    # initcheck must see torch's kernels write the inputs.
+    only_ours = [] if tool == "initcheck" else ["--kernel-name", "kns=seqtrain"]
+    result = subprocess.run(
+        ["compute-sanitizer", "--tool", tool, *only_ours, "--error-exitcode", "1", sys.executable, "-m", MODULE],
+        # Without the cache, each tensor is an allocation of its own, whose bounds the sanitizer knows.
+        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        cwd=pytestconfig.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[:5000] + result.stderr[-2000:]
+    assert "SUMMARY: 0 " in result.stdout
+
+
+def differentiate(op, inputs, *others, **options):
+    results = result_and_gradients(lambda *x: op(*x, *others, **options).sum(), inputs, torch.ones(()))
+    assert all(result.isfinite().all() for result in results)
+
+
+def run_transducer_kernels(dtype):
+    for frames, labels, tokens, hidden, options in [
+        ([21, 1, 9], [[7, 0], [2, 3], [5, 5]], 261, 136, TDT),
+        ([13, 5], [4, 9], 29, 320, {}),
+        ([7], [520], 3, 8, {}),
+        ([9, 4], [3, 2], 5, 8, {"durations": [0, 1, 7]}),
+    ]:
+        logits, *rest = logit_case("cuda", frames, labels, tokens, dtype, durations=options.get("durations"))
+        differentiate(ops.rnnt_loss, [logits], *rest, **options)
+        ops.rnnt_align(logits, *rest, **options)
+        case = joint_case("cuda", frames, labels, tokens, hidden, dtype, durations=options.get("durations"))
+        joint = {"activation": "tanh"} if options else {"activation": "relu", "dropout": 0.1}
+        differentiate(ops.rnnt_joint_loss, case[:4], *case[4:], **joint, **options)
+
+
+def run_monotonic_kernels(dtype):
+    for sources in (5, 264, 4099):
+        inputs = torch.rand(2, 2, 3, sources, device="cuda", dtype=dtype)
+        lengths = torch.tensor([sources, 3], device="cuda")
+        differentiate(ops.monotonic_alignment, inputs[:1], lengths, preserve_mass=True)
+        for chunk_size in (None, 4, 700):
+            differentiate(ops.monotonic_soft_attention, inputs, lengths, chunk_size=chunk_size)
+
+
+def run_every_kernel():
+    for dtype in DTYPES:
+        run_transducer_kernels(dtype)
+        run_monotonic_kernels(dtype)
+    # Enough tiles that each persistent block takes several.
+    case = joint_case("cuda", [70, 60], [40, 33], 1100, 128, torch.bfloat16)
+    differentiate(ops.rnnt_joint_loss, case[:4], *case[4:])
+    torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    run_every_kernel()

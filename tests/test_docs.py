@@ -1,0 +1,13 @@
+"""Runs the Python examples of the pages that describe the ops."""
+
+import re
+
+import pytest
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/transducer-loss.md", "docs/monotonic-attention.md"])
+def test_examples_run(page, pytestconfig):
+    examples = re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / page).read_text("utf-8"), re.DOTALL)
+    assert examples
+    for example in examples:
+        exec(example, {})
