@@ -17,37 +17,37 @@ tokenizer:
   kind: char
 
 model:
-  features:
-    mel_bins: 40
   spec_augment:
-    freq_width: 10
+    freq_width: 20
     time_masks_per_frame: 0.02
-    time_width: 8
+    time_width: 12
   # On so little speech, an encoder that sees far emits labels by position, not where they are said.
   encoder:
-    dim: 96
+    dim: 256
     layers: 3
-    feed_forward_dim: 256
-    subsampling_channels: 16
+    feed_forward_dim: 1024
+    subsampling_channels: 64
+    dropout: 0.2
     attention_window: 4
     conv_kernel: 7
     bias: false
   predictor:
     kind: lstm
-    dim: 96
-    dropout: 0.2
+    dim: 64
+    dropout: 0.3
   joint:
-    dim: 96
-  ctc_weight: 1.0
+    dim: 256
+    dropout: 0.1
+  ctc_weight: 0.5
 
 optim:
-  lr: 5.0e-3
-  weight_decay: 0.1
+  lr: 2.0e-3
+  weight_decay: 0.2
 
 trainer:
-  max_steps: 5000
+  max_steps: 3000
   val_check_interval: 500
 
 checkpoints:
-  every_n_steps: 2000
+  every_n_steps: 1500
   keep_best: 1

@@ -47,7 +47,21 @@ def read_audio(path: Path, sample_rate: int, offset: float = 0.0, duration: floa
 def resample(samples: np.ndarray, source_rate: int, target_rate: int) -> np.ndarray:
     if source_rate == target_rate or samples.size == 0:
         return samples
-    return _resampler(source_rate, target_rate)(torch.from_numpy(samples)).numpy()
+    with _one_thread():
+        return _resampler(source_rate, target_rate)(torch.from_numpy(samples)).numpy()
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """A convolution's rounding depends on the number of threads, and a loader's worker has one."""
+    threads = torch.get_num_threads()
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
 
 
 @functools.cache

@@ -12,7 +12,6 @@ from seqtrain import ops
 from tests.ops.comparison import DTYPES, result_and_gradients
 from tests.ops.rnnt.cases import TDT, joint_case, logit_case
 
-
 MODULE = "tests.ops.test_sanitizer"
 
 

@@ -16,7 +16,8 @@ def padded(tensor, lengths):
 
 def spread_probabilities(shape, device):
     """Near target / source, so that mass reaches the last column. Ordinary ones would leave most of a row at zero."""
-    return (torch.rand(shape, device=device) * 2 * shape[-2] / (shape[-2] + shape[-1])).clamp(max=0.9)
+    typical = shape[-2] / (shape[-2] + shape[-1] - 1)
+    return typical * (1 + (1 - typical) * (2 * torch.rand(shape, device=device) - 1))
 
 
 def some_lengths(sources, device, dtype=torch.int64):
