@@ -208,8 +208,9 @@ class JointProblem:
             "torchaudio": self.unfused_step(
                 lambda x, joint, *rest: torchaudio_loss(plain_joint(*x, *joint), *rest), torch.float16, trim=True
             ),
+            # The compiler may pad the rows of its output.
             "Compiled joint + `rnnt_loss`": self.unfused_step(
-                lambda x, joint, *rest: rnnt_loss(compiled(*x, *joint), *rest, reuse_logits=True), dtype
+                lambda x, joint, *rest: rnnt_loss(compiled(*x, *joint).contiguous(), *rest, reuse_logits=True), dtype
             ),
         }
         if has_warp(self.device):
@@ -217,7 +218,10 @@ class JointProblem:
 
             gather = torch.compile(joint_then_warp, dynamic=False)
             peers["Compiled joint + warp-rnnt"] = self.unfused_step(
-                lambda x, joint, *rest: warp_rnnt.RNNTLoss.apply(gather(x, rest[0], *joint), *rest, -1).sum(), dtype
+                lambda x, joint, *rest: warp_rnnt.RNNTLoss.apply(
+                    gather(x, rest[0], *joint).contiguous(), *rest, -1
+                ).sum(),
+                dtype,
             )
         return peers
 

@@ -138,7 +138,9 @@ def _load_or_build(extension: Extension, flags: Flags, library: Path, target: st
     if not os.access(library, os.R_OK):  # unlike Path.exists, does not raise in a folder that we may not enter
         with _build_lock(library):
             if not library.exists():
-                print(f"seqtrain: building {extension.name} for {target} (first use only)", file=sys.stderr, flush=True)
+                # One write, so that the lines of builds in several threads do not run together.
+                line = f"seqtrain: building {extension.name} for {target} (first use only)\n"
+                print(line, end="", file=sys.stderr, flush=True)
                 _build_and_load(extension, flags, library)
                 return
     try:

@@ -167,9 +167,10 @@ class Chunks {
 
   Chunks(const Batch& batch, const CellList& list, int64_t row_bytes)
       : total_(list.starts + list.frames), cells_(batch.cells()) {
-    // Large batches get more scratch, since each chunk costs launches even when it is empty.
-    const int64_t budget = clamped<int64_t>(cells_ * row_bytes / 16, 288 << 20, 416 << 20);
-    const int64_t wave = round_up(multiprocessors() * 128, Chunk::kAlignment), rows = budget / row_bytes;
+    // Large batches get more scratch, since each chunk costs launches even when it is empty. So do large
+    // vocabularies, whose chunks would otherwise have too few rows to fill the GPU.
+    const int64_t wave = round_up(multiprocessors() * 128, Chunk::kAlignment);
+    const int64_t rows = clamped<int64_t>(greater(cells_ / 16, wave) * row_bytes, 288 << 20, 416 << 20) / row_bytes;
     const int64_t granule = rows >= wave ? wave : Chunk::kAlignment;
     capacity = int(lesser(greater(rows / granule, int64_t(1)) * granule, round_up(cells_, Chunk::kAlignment)));
   }

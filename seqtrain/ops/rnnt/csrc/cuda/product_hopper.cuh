@@ -189,19 +189,26 @@ class Product : Plan<Epilogue> {
   const Tiling tiling;
 
   Product(Matrix a, Matrix b, bool /* allow_tf32 */)
-      : tiling(kOverCells, a, b, kPair * kBlockRows, best_width(kOverCells ? b.columns : b.rows), kDepth,
-               multiprocessors() / kPair),
+      : tiling(best_tiling(a, b)),
         a_(tensor_map(a.data, a.rows, a.columns, kOverCells ? kDepth : kBlockRows)),
         b_(tensor_map(b.data, b.rows, b.columns, (kOverCells ? kDepth : tiling.width) / kPair)) {}
 
   void run(Context& context, Chunk chunk, const Epilogue& epilogue) const { run_from<128>(context, chunk, epilogue); }
 
  private:
-  // Wide tiles reuse more of what they load, and narrow ones waste less past the last column.
-  static int best_width(int columns) {
-    const auto cost = [&](int width) { return ceil_div(columns, width) * (width + 48); };
-    int best = 128;
-    for (int width = 192; width <= kMaxWidth; width += 64) best = cost(width) < cost(best) ? width : best;
+  // Wide tiles reuse more of what they load. Narrow ones waste less past the last column, and fill the GPU when a
+  // chunk has few rows.
+  static Tiling best_tiling(Matrix a, Matrix b) {
+    const int pairs = multiprocessors() / kPair;
+    const auto with_width = [&](int width) {
+      return Tiling(kOverCells, a, b, kPair * kBlockRows, width, kDepth, pairs);
+    };
+    const auto cost = [&](const Tiling& tiling) {
+      return int64_t(ceil_div(tiling.tiles(), pairs)) * ceil_div(tiling.steps, tiling.splits) * (tiling.width + 48);
+    };
+    Tiling best = with_width(128);
+    for (int width = 192; width <= kMaxWidth; width += 64)
+      best = cost(with_width(width)) < cost(best) ? with_width(width) : best;
     return best;
   }
 
