@@ -9,7 +9,6 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${oc.select:run_dir,runs}/sweep-${now:%Y%m%d-%H%M%S}
     subdir: .
   help:
     header: "Usage: seqtrain ${hydra.job.config_name} [key=value ...] [--multirun] [--cfg job] [--config-dir DIR]\n"

@@ -7,7 +7,9 @@ import os
 import pkgutil
 import signal
 import sys
+import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -65,11 +67,20 @@ def _run_with_hydra(name: str, arguments: list[str]) -> None:
         _report_mistakes(run)
 
     sweeping = "--multirun" in arguments or "-m" in arguments
-    sys.argv = [f"seqtrain {name}", *(_as_override(argument, sweeping) for argument in arguments)]
-    try:
+    with ExitStack() as cleanup:
+        overrides = [_as_override(argument, sweeping) for argument in arguments]
+        if sweeping:  # Hydra insists on a folder of its own, but each job's settings are in its run_dir
+            scratch = cleanup.enter_context(tempfile.TemporaryDirectory())
+            first_setting = next((index for index, argument in enumerate(arguments) if _is_setting(argument)), 0)
+            overrides.insert(first_setting, f'hydra.sweep.dir="{scratch}"')
+        cleanup.callback(setattr, sys, "argv", command_line)
+        sys.argv = [f"seqtrain {name}", *overrides]
         run_job()
-    finally:
-        sys.argv = command_line
+
+
+def _is_setting(argument: str) -> bool:
+    """Hydra takes settings only as one unbroken run among its flags."""
+    return "=" in argument and not argument.startswith("-")
 
 
 def _as_override(argument: str, sweeping: bool) -> str:

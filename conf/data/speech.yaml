@@ -1,6 +1,6 @@
 # A split is a JSONL manifest or a LibriSpeech folder, or a list of them.
 train: ???
-val: null
+val: ???  # null trains without validation
 test: null
 
 batch_seconds: 200  # audio in a batch, padding included, before speed perturbation

@@ -41,6 +41,8 @@ def read_audio(path: Path, sample_rate: int, offset: float = 0.0, duration: floa
                 raise InputError(f"{path}: offset {offset} s lies past the end, at {file.frames / rate:.2f} s")
             file.seek(start)
         samples = file.read(-1 if duration is None else round(duration * rate), dtype="float32", always_2d=True)
+    if not np.isfinite(samples).all():
+        raise InputError(f"{path}: some samples are NaN or infinite")
     return resample(samples.mean(axis=1), rate, sample_rate)
 
 

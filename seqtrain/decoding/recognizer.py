@@ -71,7 +71,7 @@ class Recognizer:
         samples, lengths = self._pad([self._source(audio, sample_rate)])
         targets = lengths.new_tensor([labels])
         frames = self.model.align(samples, lengths, targets, lengths.new_tensor([len(labels)]))[0].tolist()
-        if -1 in frames:
+        if -1 in frames or (labels and not lengths):
             raise InputError(f"the audio is too short for the {len(labels)} pieces of {text!r}")
         times = [round(frame * self.model.frame_seconds, 3) for frame in frames]
         return list(map(AlignedToken, self.tokenizer.pieces(labels), times))
@@ -83,11 +83,15 @@ class Recognizer:
         if isinstance(audio, str | os.PathLike):
             return Utterance.from_file(Path(audio))
         samples = torch.as_tensor(audio)
+        if samples.ndim == 2 and len(samples) == 1:  # as torchaudio loads a mono file
+            samples = samples[0]
         if samples.ndim != 1 or not samples.is_floating_point():
             raise InputError(
                 f"samples must be floating-point and mono, of shape (samples,), not {samples.dtype} of shape "
                 f"{tuple(samples.shape)}; pass several recordings as a list"
             )
+        if not samples.isfinite().all():
+            raise InputError("some samples are NaN or infinite")
         rate = self.model.sample_rate
         return resample(samples.float().numpy(force=True), sample_rate or rate, rate)
 

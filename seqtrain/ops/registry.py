@@ -36,10 +36,19 @@ def define_op(
         torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
 
     def call(first: torch.Tensor, *others: Any) -> Any:
-        watched = torch.compiler.is_compiling() or type(first) is not torch.Tensor or is_in_torch_dispatch_mode()
-        return op(first, *others) if watched or first.is_meta else kernel(first, *others)
+        return (op if _is_watched(first) else kernel)(first, *others)
 
     return call
+
+
+def _is_watched(tensor: torch.Tensor) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) is not torch.Tensor
+        or tensor.is_meta
+        or is_in_torch_dispatch_mode()
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 def refuse_double_backward(name: str) -> None:

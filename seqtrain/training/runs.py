@@ -28,6 +28,7 @@ _TASKS: dict[str, type[Task]] = {"speech": SpeechTask}
 def train(config: Settings) -> None:
     """Train a new model, then score its best checkpoint on the held-out splits."""
     run_dir = Path(config["run_dir"])
+    _check_demo_is_whole(config["data"])
     run_directory.check_unused(run_dir, config)
     if config["threads"] is not None:
         with applying("threads", RuntimeError):
@@ -73,6 +74,13 @@ def evaluate(config: Settings) -> None:
     run_directory.write_config(run_dir, config)
     log.info("Writing to %s", run_dir)
     _score(task, trainer, run_dir)
+
+
+def _check_demo_is_whole(data: Settings) -> None:
+    """The demo is the default experiment, so leaving out `experiment=` would put a user's data in its toy model."""
+    uses_demo = {split: "demo:" in str(data.get(split)) for split in ("train", "val", "test")}
+    if any(uses_demo.values()) and not uses_demo["train"]:
+        raise InputError("data.train is yours, but the other settings are the demo's: add experiment=asr")
 
 
 def _task_class(config: Settings) -> type[Task]:

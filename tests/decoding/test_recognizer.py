@@ -59,3 +59,14 @@ def test_alignment_says_why_it_is_impossible():
         tiny_recognizer().align(clip(800), "one x")
     with pytest.raises(InputError, match="too short"):
         tiny_recognizer(durations=[1, 2]).align(clip(800), "one two three")
+
+
+def test_odd_samples(tmp_path):
+    recognizer, samples = tiny_recognizer(), torch.as_tensor(clip(800))
+    assert recognizer.transcribe(samples[None]) == recognizer.transcribe(samples)
+    with pytest.raises(InputError, match="too short"):
+        recognizer.align(samples[:0], "one")
+    soundfile.write(tmp_path / "nan.wav", (samples * torch.nan).numpy(), SAMPLE_RATE, subtype="FLOAT")
+    for audio in (samples * torch.nan, tmp_path / "nan.wav"):
+        with pytest.raises(InputError, match="NaN or infinite"):
+            recognizer.transcribe(audio)

@@ -67,6 +67,22 @@ def test_a_sweep_gives_each_job_a_folder(train, tmp_path):
     assert [Checkpoint.read(tmp_path / job).config["seed"] for job in "01"] == [4, 5]
 
 
+@pytest.mark.parametrize("flag_first", [True, False])
+def test_a_sweep_needs_no_run_dir(command, tmp_path, monkeypatch, flag_first):
+    monkeypatch.chdir(tmp_path)
+    settings = ["seed=4,5", "trainer.max_steps=1", "data.val=null", "data.test=null"]
+    command("train", *(["--multirun", *settings] if flag_first else [*settings, "--multirun"]))
+    assert sorted(path.name for path in tmp_path.glob("runs/*/*")) == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("experiment", "message"), [([], "add experiment=asr"), (["experiment=asr"], r"add data\.val=")]
+)
+def test_a_forgotten_setting_is_named(command, manifest, tmp_path, experiment, message):
+    with pytest.raises(SystemExit, match=message):
+        command("train", *experiment, f"data.train={manifest}", f"run_dir={tmp_path}")
+
+
 class Terminator(Callback):
     def on_train_batch_end(self, *_):
         signal.raise_signal(signal.SIGTERM)

@@ -42,6 +42,9 @@ inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
 }
 
 inline bool needs_gradient(at::TensorList inputs) {
+  for (const at::Tensor& input : inputs) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!input._fw_grad(0).defined(), "seqtrain's ops have no forward-mode derivative");
+  }
   return at::GradMode::is_enabled() &&
          std::any_of(inputs.begin(), inputs.end(), [](const at::Tensor& input) { return input.requires_grad(); });
 }

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from seqtrain.ops import monotonic_alignment, monotonic_soft_attention
 from tests.ops.comparison import relative_error, result_and_gradients
@@ -27,6 +28,16 @@ def problem(device, dtype=torch.float32, shape=(2, 2, 3, 6)):
 def test_gradcheck(device, chunk_size):
     inputs, lengths = problem(device, torch.float64)
     assert torch.autograd.gradcheck(lambda *x: attend(*x, lengths, chunk_size), inputs)
+
+
+def test_the_saved_result_is_freed_and_guarded(device):
+    (p, _), _ = problem(device)
+    alpha = monotonic_alignment(p)
+    alpha.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        alpha.sum().backward()
+    storage = StorageWeakRef(monotonic_alignment(p).untyped_storage())
+    assert storage.expired()
 
 
 def test_opcheck(device):

@@ -86,6 +86,18 @@ def test_a_second_derivative_is_refused():
         torch.autograd.grad(call(rnnt_loss, {"logits": logits}, {}), logits, create_graph=True)
 
 
+def test_a_forward_mode_derivative_is_refused():
+    with torch.autograd.forward_ad.dual_level():
+        logits = torch.autograd.forward_ad.make_dual(LOGITS["logits"], LOGITS["logits"] + 1)
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            call(rnnt_loss, {"logits": logits}, {})
+
+
+def test_functional_gradients_get_pytorchs_own_refusal():
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.func.grad(lambda logits: call(rnnt_loss, {"logits": logits}, {}))(LOGITS["logits"])
+
+
 @pytest.mark.cuda
 @pytest.mark.slow
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ATen/Parallel.h>
-#include <ATen/cpu/vec/functional_base.h>
 #include <ATen/cpu/vec/vec.h>
 
 #include <atomic>
@@ -44,6 +43,17 @@ SEQTRAIN_INLINE Vector load_padded(const Real* source, int count, Real padding) 
   return Vector::blendv(Vector(padding), Vector::loadu(source, count), Vector::arange(0, 1) < Vector(count));
 }
 
+// at::vec::vec_reduce_all is no faster, and its header adds seconds to a build.
+template <typename Combine>
+SEQTRAIN_INLINE Real fold_lanes(const Vector& vector, Combine combine) {
+  Real lanes[Vector::size()];
+  vector.store(lanes);
+  for (int half = Vector::size() / 2; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
 // For x <= 0. Tiny results become zero, because subnormal numbers slow down whatever reads them.
 SEQTRAIN_INLINE Vector flushed_exp(const Vector& x) {
   const Vector floor(sizeof(Real) == 4 ? -50 : -500);
@@ -56,12 +66,12 @@ inline ExpSum<Real> exp_sum(const Real* row, int size) {
   for_each_vector(size, [&](int offset, int count) {
     peaks = at::vec::clamp_min(load_padded(row + offset, count, -kInfinity), peaks);
   });
-  ExpSum<Real> total{at::vec::vec_reduce_all<Real>([](Vector a, Vector b) { return at::vec::clamp_min(a, b); }, peaks)};
+  ExpSum<Real> total{fold_lanes(peaks, [](Real a, Real b) { return greater(a, b); })};
   const Vector shift(total.shift());
   for_each_vector(size, [&](int offset, int count) {
     sums = sums + flushed_exp(load_padded(row + offset, count, -kInfinity) - shift);
   });
-  total.sum = at::vec::vec_reduce_all<Real>(std::plus<Vector>(), sums);
+  total.sum = fold_lanes(sums, std::plus<Real>());
   return total;
 }
 
