@@ -33,7 +33,7 @@ def define_op(
     op = getattr(torch.ops.seqtrain, name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     if backward:
-        torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
+        torch.library.register_autograd(op, _first_order_only(name, backward), setup_context=save, lib=_LIBRARY)
 
     def call(first: torch.Tensor, *others: Any) -> Any:
         return (op if _is_watched(first) else kernel)(first, *others)
@@ -51,18 +51,17 @@ def _is_watched(tensor: torch.Tensor) -> bool:
     )
 
 
-def refuse_double_backward(name: str) -> None:
-    """For a backward rule to call. Autograd would otherwise take the gradient for a constant."""
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"{name} has no second derivative, so it cannot be used with create_graph=True")
+def _first_order_only(name: str, backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Autograd would otherwise take the gradient for a constant."""
+
+    def guarded(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(f"{name} has no second derivative, so it cannot be used with create_graph=True")
+        return backward(ctx, *gradients)
+
+    return guarded
 
 
-def needs_gradient(*tensors: torch.Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-
-
-def save_with_residual(ctx: Any, residual: torch.Tensor, *tensors: torch.Tensor | None) -> None:
-    """For an operator whose second output, `residual`, exists only for its backward pass."""
-    ctx.mark_non_differentiable(residual)
-    ctx.set_materialize_grads(False)  # or autograd would fill a gradient of the residual's size with zeros
-    ctx.save_for_backward(residual, *tensors)
+def shaped_like(tensor: torch.Tensor, *_: Any) -> torch.Tensor:
+    """The fake of an operator that returns a contiguous tensor like its first argument."""
+    return tensor.new_empty(tensor.shape)

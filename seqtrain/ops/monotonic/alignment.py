@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from seqtrain.ops.extensions import monotonic_kernels
 from seqtrain.ops.monotonic.checks import check_rows, in_working_precision
-from seqtrain.ops.registry import define_op, refuse_double_backward
+from seqtrain.ops.registry import define_op, shaped_like
 
 
 def monotonic_alignment(
@@ -48,19 +48,14 @@ def _monotonic_alignment_backward(
     return kernels.alignment_gradient.default(gradient, p_choose, alpha, source_lengths, preserve_mass)
 
 
-def _fake(first: Tensor, *_: Any) -> Tensor:
-    return first.new_empty(first.shape)
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     p_choose, source_lengths, ctx.preserve_mass = inputs
     ctx.save_for_backward(p_choose, output, source_lengths)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-    refuse_double_backward("monotonic_alignment")
     return _backward_op(gradient, *ctx.saved_tensors, ctx.preserve_mass), None, None
 
 
-_backward_op = define_op(_monotonic_alignment_backward, _fake)
-_alignment_op = define_op(_monotonic_alignment, _fake, save=_save, backward=_backward)
+_backward_op = define_op(_monotonic_alignment_backward, shaped_like)
+_alignment_op = define_op(_monotonic_alignment, shaped_like, save=_save, backward=_backward)

@@ -7,7 +7,7 @@ from torch import Tensor
 from seqtrain.ops.checks import check_alike, check_shape
 from seqtrain.ops.extensions import monotonic_kernels
 from seqtrain.ops.monotonic.checks import check_rows, in_working_precision
-from seqtrain.ops.registry import define_op, refuse_double_backward
+from seqtrain.ops.registry import define_op, shaped_like
 
 
 def monotonic_soft_attention(
@@ -44,19 +44,16 @@ def _monotonic_soft_attention_backward(
     )
 
 
-def _fake(first: Tensor, *_: Any) -> Tensor:
-    return first.new_empty(first.shape)
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     *tensors, ctx.chunk_size = inputs
     ctx.save_for_backward(*tensors)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    refuse_double_backward("monotonic_soft_attention")
     return *_backward_op(gradient, *ctx.saved_tensors, ctx.chunk_size), None, None
 
 
-_backward_op = define_op(_monotonic_soft_attention_backward, lambda gradient, *_: (_fake(gradient), _fake(gradient)))
-_attention_op = define_op(_monotonic_soft_attention, _fake, save=_save, backward=_backward)
+_backward_op = define_op(
+    _monotonic_soft_attention_backward, lambda gradient, *_: (shaped_like(gradient), shaped_like(gradient))
+)
+_attention_op = define_op(_monotonic_soft_attention, shaped_like, save=_save, backward=_backward)

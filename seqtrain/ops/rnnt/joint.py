@@ -9,9 +9,9 @@ from torch.nn.functional import pad
 
 from seqtrain.ops.extensions import rnnt_kernels
 from seqtrain.ops.precision import allows_tf32, autocast_dtype, autocast_to
-from seqtrain.ops.registry import define_op, needs_gradient, refuse_double_backward, save_with_residual
+from seqtrain.ops.registry import define_op
 from seqtrain.ops.rnnt.checks import check_joint, check_loss_options, resolve_columns
-from seqtrain.ops.rnnt.solution import fake_solution
+from seqtrain.ops.rnnt.solution import fake_solution, needs_gradient, save_solution
 
 # The backward pass skips a cell whose gradient is below this share of its item's gradient per step of a path.
 SKIP_TOLERANCE = 2.0**-20
@@ -162,13 +162,12 @@ def _fake_gradients(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    save_with_residual(ctx, output[1], *inputs[:8])
+    save_solution(ctx, output[1], *inputs[:8])
     blank, relu, dropout, clamp, reduction = inputs[8:13]
     ctx.options = (blank, relu, dropout, clamp, reduction == "mean")
 
 
 def _backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    refuse_double_backward("rnnt_joint_loss")
     wanted = ctx.needs_input_grad
     if gradient is None:
         return (None,) * len(wanted)

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from seqtrain.ops.extensions import rnnt_kernels
-from seqtrain.ops.registry import define_op, needs_gradient, refuse_double_backward, save_with_residual
+from seqtrain.ops.registry import define_op, shaped_like
 from seqtrain.ops.rnnt.checks import check_logits, check_loss_options, resolve_columns
-from seqtrain.ops.rnnt.solution import fake_solution
+from seqtrain.ops.rnnt.solution import fake_solution, needs_gradient, save_solution
 
 
 def rnnt_loss(
@@ -104,16 +104,15 @@ def _rnnt_loss_backward(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     logits, targets, logit_lengths, target_lengths, blank, clamp, reduction, *_ = inputs
-    save_with_residual(ctx, output[1], logits, targets, logit_lengths, target_lengths)
+    save_solution(ctx, output[1], logits, targets, logit_lengths, target_lengths)
     ctx.options = (blank, reduction == "mean", clamp)
 
 
 def _backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     """Ignores `reuse_logits`, because an operator's backward rule may not mutate."""
-    refuse_double_backward("rnnt_loss")
     result = None if gradient is None else backward_op(gradient, *ctx.saved_tensors, *ctx.options)
     return result, *(None for _ in ctx.needs_input_grad[1:])
 
 
-backward_op = define_op(_rnnt_loss_backward, lambda _, __, logits, *others: logits.new_empty(logits.shape))
+backward_op = define_op(_rnnt_loss_backward, lambda _, __, logits, *others: shaped_like(logits))
 loss_op = define_op(_rnnt_loss, _fake_loss, save=_save, backward=_backward)

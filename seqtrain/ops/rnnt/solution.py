@@ -1,5 +1,8 @@
 """What both losses' operators return: the reduced cost, and the cell gradients that the backward pass starts from."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from seqtrain.ops.precision import accumulation_dtype
@@ -15,3 +18,13 @@ def fake_solution(
     items = costs.numel() if differentiate else 0
     cell_gradients = costs.new_empty((items, frames, targets.shape[-1] + 1, CELL_GRADIENT_FIELDS + len(durations)))
     return costs if reduction == "none" else costs.new_empty(()), cell_gradients
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def save_solution(ctx: Any, cell_gradients: Tensor, *tensors: Tensor | None) -> None:
+    ctx.mark_non_differentiable(cell_gradients)
+    ctx.set_materialize_grads(False)  # or autograd would fill a gradient of the cell gradients' size with zeros
+    ctx.save_for_backward(cell_gradients, *tensors)

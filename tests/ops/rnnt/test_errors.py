@@ -86,6 +86,12 @@ def test_a_second_derivative_is_refused():
         torch.autograd.grad(call(rnnt_loss, {"logits": logits}, {}), logits, create_graph=True)
 
 
+def test_the_registered_operator_refuses_a_second_derivative_too():
+    logits = torch.nn.Parameter(LOGITS["logits"].clone())  # a subclass takes the operator's backward rule
+    with pytest.raises(RuntimeError, match="rnnt_loss has no second derivative"):
+        torch.autograd.grad(call(rnnt_loss, {"logits": logits}, {}), logits, create_graph=True)
+
+
 def test_a_forward_mode_derivative_is_refused():
     with torch.autograd.forward_ad.dual_level():
         logits = torch.autograd.forward_ad.make_dual(LOGITS["logits"], LOGITS["logits"] + 1)
