@@ -1,14 +1,19 @@
 defaults:
   - command
+  - decoding
   - _self_
 
 checkpoint: ???  # a run directory or a checkpoint file
 run_dir: runs/evaluate  # if it is in use, the results go to a new subfolder
+plot: null  # the number of a sentence, from 1, whose path of reads and writes to draw
 
 data:
   test: ???
-  batch_seconds: 200
   workers: 2
+  batch_seconds: null  # speech: 200 unless given
+  batch_tokens: null  # translation: 8192 unless given
+  source: null  # translation: the run's own unless given
+  target: null
 
 trainer:
   accelerator: auto

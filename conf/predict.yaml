@@ -1,8 +1,11 @@
 defaults:
   - command
+  - decoding
   - _self_
 
 checkpoint: ???  # a run directory or a checkpoint file
-input: ???  # an audio file, a folder or a manifest, or a list of them
+# Speech: an audio file, a folder or a manifest. Translation: a text file; without one, standard input. Or a list.
+input: null
 device: null  # the GPU if there is one
-batch_seconds: 120
+batch_seconds: 120  # speech
+batch_tokens: 8192  # translation

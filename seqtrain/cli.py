@@ -24,7 +24,9 @@ class Command(NamedTuple):
 _COMMANDS = {
     "train": Command("train a model; with no settings, the built-in speech demo", "seqtrain.training.runs:train"),
     "evaluate": Command("score checkpoint=SOURCE on data.test=DATA", "seqtrain.training.runs:evaluate"),
-    "predict": Command("transcribe input=AUDIO with checkpoint=SOURCE", "seqtrain.training.prediction:predict"),
+    "predict": Command(
+        "transcribe or translate input=FILE with checkpoint=SOURCE", "seqtrain.training.prediction:predict"
+    ),
     "build": Command("compile the ops now; report compilers, GPU and cache", "seqtrain.ops.build:build_all"),
 }
 _PATH_SETTINGS = ("run_dir", "checkpoint", "input", "data.train", "data.val", "data.test")

@@ -22,6 +22,11 @@ class DataModule(LightningDataModule, ABC):
         self.datasets: dict[str, Dataset[Any]] = {}
         self.samplers: dict[str, LengthBatchSampler] = {}
 
+    @property
+    @abstractmethod
+    def splits(self) -> list[str]:
+        """Those that there is data for."""
+
     @abstractmethod
     def training_texts(self) -> list[str]:
         """The text from which to learn a tokenizer."""

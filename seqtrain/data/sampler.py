@@ -21,19 +21,27 @@ class LengthBatchSampler(Sampler[BatchPlan]):
 
     Items fall into at most `buckets` ranges of length, each with its own batch size. An epoch holds every item
     `repeat` times and always has the same number of batches. With a `seed` it is shuffled, as a function of the seed
-    and the epoch alone, so any position in a run can be found again.
+    and the epoch alone, so any position in a run can be found again. `among` lists the items to use, if not all.
     """
 
     def __init__(
-        self, lengths: Sequence[float], budget: float, *, buckets: int = 30, repeat: int = 1, seed: int | None = None
+        self,
+        lengths: Sequence[float] | np.ndarray,
+        budget: float,
+        *,
+        among: np.ndarray | None = None,
+        buckets: int = 30,
+        repeat: int = 1,
+        seed: int | None = None,
     ) -> None:
         if not budget > 0 or buckets < 1 or repeat < 1:
             raise InputError(f"the batch size ({budget}), buckets ({buckets}) and repeat ({repeat}) must be positive")
         self.repeat, self.seed, self.epoch = repeat, seed, 0
         sizes = np.asarray(lengths, dtype=np.float64)
-        order = np.argsort(sizes, kind="stable")
+        among = np.arange(len(sizes)) if among is None else among
+        order = among[np.argsort(sizes[among], kind="stable")]
         # Buckets hold equal shares of the total length, and no less than about a batch each.
-        total = sizes.sum()
+        total = sizes[order].sum()
         buckets = min(buckets, math.ceil(repeat * total / budget))
         edges = np.searchsorted(sizes[order].cumsum(), np.linspace(0, total, buckets + 1)[1:-1], side="right")
         self._buckets = [members for members in np.split(order, edges) if len(members)]

@@ -55,6 +55,10 @@ class SpeechData(DataModule):
             )
             log.info("%s: %d utterances, %.1f minutes", split, len(utterances), sum(durations) / 60)
 
+    @property
+    def splits(self) -> list[str]:
+        return list(self.utterances)
+
     def training_texts(self) -> list[str]:
         return [utterance.text for utterance in self.utterances["train"]]
 

@@ -2,20 +2,52 @@
 
 import unicodedata
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from seqtrain.data.errors import InputError
+
+WORD_MARK = "▁"
+"""SentencePiece's sign for a space."""
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Every line of a UTF-8 file. Only a line feed ends one, so that a stray control character shifts none."""
+    with _decoding(path), path.open(encoding="utf-8-sig", newline="\n") as file:
+        yield from file
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines of a UTF-8 file that are not blank, numbered from 1."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield from ((number, line) for number, line in enumerate(file, start=1) if line.strip())
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from error
+    with _decoding(path), path.open(encoding="utf-8-sig") as file:
+        yield from ((number, line) for number, line in enumerate(file, start=1) if line.strip())
+
+
+def arriving_words(stream: TextIO) -> Iterator[str]:
+    """Each word as soon as white space follows it, and an empty string at the end of each line."""
+    word, in_line = "", False
+    with _decoding("the input"):
+        while character := stream.read(1) or "\n" * in_line:
+            in_line = character != "\n"
+            if not character.isspace():
+                word += character
+                continue
+            if word:
+                yield word
+            if not in_line:
+                yield ""
+            word = ""
 
 
 def canonical_text(text: str) -> str:
     """Composed accents and single spaces, with no NUL padding. Case and punctuation stay."""
-    return " ".join(unicodedata.normalize("NFC", text).replace("\0", " ").split())
+    return " ".join(unicodedata.normalize("NFC", text).replace("\0", " ").replace(WORD_MARK, " ").split())
+
+
+@contextmanager
+def _decoding(name: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name}: not UTF-8 text; save it as UTF-8") from error

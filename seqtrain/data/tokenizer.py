@@ -1,5 +1,6 @@
 """Text to labels and back."""
 
+import functools
 import io
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,10 @@ from typing import Any
 import sentencepiece
 
 from seqtrain.data.errors import InputError
-from seqtrain.data.text import canonical_text
+from seqtrain.data.text import WORD_MARK, canonical_text
+
+UNKNOWN = 0
+"""The label of characters that the training text lacked."""
 
 _KINDS = ("bpe", "unigram", "word", "char")
 
@@ -19,10 +23,15 @@ class Tokenizer:
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
 
     @classmethod
-    def train(cls, texts: Sequence[str], kind: str, vocab_size: int) -> "Tokenizer":
-        """Learn at most `vocab_size` pieces. `char` takes every character, however many there are."""
-        if kind not in _KINDS:
-            raise InputError(f"tokenizer.kind must be one of {', '.join(_KINDS)}, not {kind!r}")
+    def train(cls, texts: Sequence[str], kind: str, vocab_size: int, *, mark_word_ends: bool = False) -> "Tokenizer":
+        """Learn at most `vocab_size` pieces. `char` takes every character, however many there are.
+
+        A space is part of the piece after it, or with `mark_word_ends` of the piece before it. Then a word is known to
+        be complete without a look at the next.
+        """
+        kinds = [name for name in _KINDS if name != "word" or not mark_word_ends]  # SentencePiece cannot do both
+        if kind not in kinds:
+            raise InputError(f"tokenizer.kind must be one of {', '.join(kinds)}, not {kind!r}")
         characters = {character for text in texts for character in text} - {" "}
         if not characters:
             raise InputError("every training transcript is empty")
@@ -39,6 +48,8 @@ class Tokenizer:
             character_coverage=1.0,
             normalization_rule_name="identity",  # so that decoding gives back the text that is scored
             max_sentence_length=1 << 20,
+            treat_whitespace_as_suffix=mark_word_ends,
+            unk_id=UNKNOWN,
             bos_id=-1,
             eos_id=-1,
             num_threads=1,  # the pieces depend on the number of threads
@@ -57,6 +68,11 @@ class Tokenizer:
     def __len__(self) -> int:
         return self._processor.get_piece_size()
 
+    @functools.cached_property
+    def ends_word(self) -> list[bool]:
+        """For each label of a tokenizer that marks word ends, whether it completes a word."""
+        return [piece.endswith(WORD_MARK) for piece in self.pieces(range(len(self)))]
+
     def encode(self, text: str) -> list[int]:
         return self._processor.encode(canonical_text(text))
 
@@ -69,4 +85,4 @@ class Tokenizer:
     def unknown_pieces(self, text: str) -> list[str]:
         """The parts of `text` that the vocabulary cannot spell."""
         pieces = self._processor.encode(canonical_text(text), out_type=str)
-        return [piece for piece in pieces if self._processor.piece_to_id(piece) == self._processor.unk_id()]
+        return [piece for piece in pieces if self._processor.piece_to_id(piece) == UNKNOWN]

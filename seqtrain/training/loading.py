@@ -9,28 +9,36 @@ from torch import nn
 from seqtrain.data.errors import InputError
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.decoding.recognizer import Recognizer
+from seqtrain.decoding.translator import Translator
 from seqtrain.models.transducer import Transducer
+from seqtrain.models.translator import MonotonicTransformer
 from seqtrain.training.checkpoint import Checkpoint
 from seqtrain.training.settings import Settings, applying, construct
 
 # A checkpoint only ever names a key of these tables: nothing is imported on its word.
-_ARCHITECTURES: dict[str, type[nn.Module]] = {"transducer": Transducer}
-_FRONT_ENDS = {"speech": Recognizer}
+_ARCHITECTURES: dict[str, type[nn.Module]] = {"transducer": Transducer, "translator": MonotonicTransformer}
+_FRONT_ENDS: dict[str, type[Recognizer | Translator]] = {"speech": Recognizer, "translation": Translator}
 
 
 def load(
-    source: str | Path, *, device: str | torch.device | None = None, model_class: type[nn.Module] | None = None
-) -> Recognizer:
+    source: str | Path,
+    *,
+    device: str | torch.device | None = None,
+    model_class: type[nn.Module] | None = None,
+    **decoding: Any,
+) -> Any:
     """Open a run directory or a checkpoint file for inference, on the GPU if there is one.
 
-    `model_class` is needed for an architecture that is not built in.
+    The result is a `Recognizer` or a `Translator`. `model_class` is needed for an architecture that is not built in.
+    Other keywords replace the run's `decoding` settings.
     """
     checkpoint = Checkpoint.read(source)
     model, tokenizer = restore(checkpoint, model_class)
     # torch signals a missing driver or back end with several kinds of error.
     with applying("device", RuntimeError, AssertionError):
         model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    return _FRONT_ENDS[checkpoint.config["task"]](model.eval(), tokenizer)
+    settings = checkpoint.config.get("decoding", {}) | decoding
+    return construct("decoding", _FRONT_ENDS[checkpoint.config["task"]], settings, model.eval(), tokenizer)
 
 
 def restore(checkpoint: Checkpoint, model_class: type[nn.Module] | None = None) -> tuple[Any, Tokenizer]:

@@ -1,20 +1,66 @@
 """The `predict` command."""
 
-from seqtrain.data.corpus import read_corpus
-from seqtrain.training.loading import load
-from seqtrain.training.settings import Settings, applying
+import io
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
 
-# Only this many are sorted into batches at a time, so that a long list gives its first results early.
-_WINDOW = 512
+from seqtrain.data.corpus import read_corpus
+from seqtrain.data.errors import InputError
+from seqtrain.data.text import arriving_words, read_lines
+from seqtrain.decoding.recognizer import Recognizer
+from seqtrain.decoding.translator import Translator
+from seqtrain.training.loading import load
+from seqtrain.training.settings import Settings, applying, given
+
+T = TypeVar("T")
 
 
 def predict(config: Settings) -> None:
+    front_end = load(config["checkpoint"], device=config["device"], **given(config["decoding"]))
+    if isinstance(front_end, Recognizer):
+        _transcribe(front_end, config)
+    elif config["input"] in (None, "-"):
+        _translate_as_it_arrives(front_end)
+    else:
+        _translate_files(front_end, config)
+
+
+def _transcribe(recognizer: Recognizer, config: Settings) -> None:
     """Print each input's name, a tab and its transcript, in the order given."""
-    utterances = read_corpus(config["input"], need_text=False)
-    recognizer = load(config["checkpoint"], device=config["device"])
+    if config["input"] is None:
+        raise InputError("a setting is missing: add input=... to the command")
     with applying("batch_seconds"):
         batch_seconds = float(config["batch_seconds"])
-    for start in range(0, len(utterances), _WINDOW):
-        window = utterances[start : start + _WINDOW]
+    for window in _windows(read_corpus(config["input"], need_text=False), 512):
         for utterance, text in zip(window, recognizer.transcribe([*window], batch_seconds=batch_seconds), strict=True):
             print(f"{utterance.name}\t{text}", flush=True)
+
+
+def _translate_files(translator: Translator, config: Settings) -> None:
+    """Print a line for each line."""
+    with applying("batch_tokens"):
+        batch_tokens = int(config["batch_tokens"])
+    names = config["input"] if isinstance(config["input"], list) else [config["input"]]
+    for window in _windows((line for name in names for line in read_lines(Path(str(name)).expanduser())), 4096):
+        print(*translator.translate(window, batch_tokens=batch_tokens), sep="\n", flush=True)
+
+
+def _translate_as_it_arrives(translator: Translator) -> None:
+    stream, separator = translator.stream(), ""
+    for word in arriving_words(io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", newline="\n")):
+        for written in stream.feed(word) if word else stream.finish():
+            print(separator + written, end="", flush=True)
+            separator = " "
+        if not word:
+            print(flush=True)
+            separator = ""
+
+
+def _windows(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Only so many are sorted into batches at a time, so that a long input gives its first results early."""
+    remaining = iter(items)
+    while window := list(itertools.islice(remaining, size)):
+        yield window

@@ -15,14 +15,15 @@ from seqtrain.training import checkpoint, run_directory
 from seqtrain.training.checkpoint import Checkpoint
 from seqtrain.training.checkpoint_writer import CheckpointWriter
 from seqtrain.training.loading import build_model, restore
-from seqtrain.training.settings import Settings, applying, construct
+from seqtrain.training.settings import Settings, applying, construct, given
 from seqtrain.training.speech_task import SpeechTask
 from seqtrain.training.task import Task
 from seqtrain.training.trainer import build_trainer
+from seqtrain.training.translation_task import TranslationTask
 
 log = logging.getLogger(__name__)
 
-_TASKS: dict[str, type[Task]] = {"speech": SpeechTask}
+_TASKS: dict[str, type[Task]] = {"speech": SpeechTask, "translation": TranslationTask}
 
 
 def train(config: Settings) -> None:
@@ -38,7 +39,7 @@ def train(config: Settings) -> None:
     trainer = build_trainer(config["trainer"], config.get("logger"), [writer])
     if trainer.max_steps < 1 and (trainer.max_epochs or 0) < 1:
         raise InputError("the schedule needs an end: set a positive trainer.max_steps or trainer.max_epochs")
-    if "val" not in task.data.samplers:
+    if "val" not in task.data.splits:
         trainer.limit_val_batches = 0
     task.initialize_from_data()
 
@@ -66,21 +67,27 @@ def evaluate(config: Settings) -> None:
     saved = Checkpoint.read(config["checkpoint"])
     task_class = _task_class(saved.config)
     model, tokenizer = restore(saved)
-    data = _read_data(task_class, config, needed="test")
-    task = task_class(model, tokenizer, data, saved.config)
+    inherited = {name: saved.config["data"][name] for name in task_class.inherited_data}
+    data = _read_data(task_class, inherited | given(config["data"]), needed="test")
+    decoding = saved.config.get("decoding", {}) | given(config["decoding"])
+    task = task_class(model, tokenizer, data, saved.config | {"decoding": decoding})
     trainer = build_trainer(config["trainer"])
 
     run_dir = run_directory.first_unused(Path(config["run_dir"]), "evaluate")
     run_directory.write_config(run_dir, config)
     log.info("Writing to %s", run_dir)
     _score(task, trainer, run_dir)
+    if config["plot"] is not None:
+        log.info("Drew %s", task.plot("test", config["plot"], run_dir))
 
 
 def _check_demo_is_whole(data: Settings) -> None:
     """The demo is the default experiment, so leaving out `experiment=` would put a user's data in its toy model."""
     uses_demo = {split: "demo:" in str(data.get(split)) for split in ("train", "val", "test")}
     if any(uses_demo.values()) and not uses_demo["train"]:
-        raise InputError("data.train is yours, but the other settings are the demo's: add experiment=asr")
+        raise InputError(
+            "data.train is yours, but the other settings are the demo's: add experiment=asr or experiment=translate"
+        )
 
 
 def _task_class(config: Settings) -> type[Task]:
@@ -89,9 +96,9 @@ def _task_class(config: Settings) -> type[Task]:
     return _TASKS[config["task"]]
 
 
-def _read_data(task_class: type[Task], config: Settings, needed: str) -> DataModule:
-    data = construct("data", task_class.data_class, config["data"])
-    if needed not in data.samplers:
+def _read_data(task_class: type[Task], settings: Settings, needed: str) -> DataModule:
+    data = construct("data", task_class.data_class, settings)
+    if needed not in data.splits:
         raise InputError(f"data.{needed} is empty: name the data with data.{needed}=...")
     return data
 
@@ -101,8 +108,9 @@ def new_task(config: Settings) -> Task:
     task_class = _task_class(config)
     with applying("seed"):
         seed_everything(int(config["seed"]), verbose=False)
-    data = _read_data(task_class, config, needed="train")
-    tokenizer = construct("tokenizer", Tokenizer.train, config["tokenizer"], data.training_texts())
+    data = _read_data(task_class, config["data"], needed="train")
+    settings = config["tokenizer"] | {"mark_word_ends": task_class.marks_word_ends}
+    tokenizer = construct("tokenizer", Tokenizer.train, settings, data.training_texts())
     return task_class(build_model(config["model"], len(tokenizer)), tokenizer, data, config)
 
 
@@ -111,7 +119,7 @@ def _score(task: Task, trainer: Trainer, run_dir: Path) -> list[str]:
     metrics: dict[str, float] = {}
     splits = []
     for split, run_loop in (("val", trainer.validate), ("test", trainer.test)):
-        if split in task.data.samplers and (results := run_loop(task, datamodule=task.data, verbose=False)):
+        if split in task.data.splits and (results := run_loop(task, datamodule=task.data, verbose=False)):
             metrics.update(results[0])
             task.write_results(split, run_dir)
             splits.append(split)

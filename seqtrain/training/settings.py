@@ -11,6 +11,11 @@ Settings = dict[str, Any]
 T = TypeVar("T")
 
 
+def given(section: Settings) -> Settings:
+    """Without the settings that were left null."""
+    return {name: value for name, value in section.items() if value is not None}
+
+
 @contextmanager
 def applying(section: str, *errors: type[Exception]) -> Iterator[None]:
     """Report a constructor's complaint about its arguments, or any of `errors`, as a mistake in that section."""
@@ -28,6 +33,8 @@ def construct(section: str, constructor: Callable[..., T], settings: Settings, *
     parameters = inspect.signature(constructor).parameters
     with applying(section, RuntimeError, AssertionError):
         for name, value in settings.items():
+            if name not in parameters and all(other.kind != other.VAR_KEYWORD for other in parameters.values()):
+                raise InputError(f"{section}.{name} is not a setting of this kind of model")
             declared = parameters[name].annotation if name in parameters else None
             if declared is int and not isinstance(value, int):
                 raise InputError(f"{section}.{name} must be a whole number, not {value!r}")

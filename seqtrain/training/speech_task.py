@@ -14,11 +14,10 @@ from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.utterance import Utterance
 from seqtrain.decoding.recognizer import Recognizer
 from seqtrain.models.transducer import Transducer
-from seqtrain.training.settings import Settings, applying
-from seqtrain.training.task import Task
+from seqtrain.training.settings import Settings, applying, construct
+from seqtrain.training.task import Task, spread_examples
 
 _NORMALIZATION_BATCHES = 20
-_EXAMPLES = 4
 
 
 class SpeechTask(Task):
@@ -31,29 +30,24 @@ class SpeechTask(Task):
         super().__init__(model, tokenizer, data, config)
         with applying("data"):
             data.build_datasets(tokenizer, model.sample_rate)
-        self._recognizer = Recognizer(model, tokenizer)
-        self._hypotheses: dict[str, dict[int, str]] = {}
+        self._recognizer = construct("decoding", Recognizer, config.get("decoding", {}), model, tokenizer)
 
     def initialize_from_data(self) -> None:
         plans = itertools.islice(self.data.samplers["train"], _NORMALIZATION_BATCHES)
         batches = (self.data.datasets["train"][plan] for plan in plans)
         self.model.features.fit_normalization((batch.audio, batch.audio_lengths) for batch in batches)
 
-    def costs(self, batch: SpeechBatch) -> tuple[dict[str, Tensor], Tensor]:
+    def forward(self, batch: SpeechBatch) -> tuple[dict[str, Tensor], Tensor]:
         costs = self.model(batch.audio, batch.audio_lengths, batch.targets, batch.target_lengths)
         return costs, (batch.target_lengths + 1).sum()
 
-    def score(self, batch: SpeechBatch, split: str) -> None:
-        texts = self._recognizer.transcribe_batch(batch.audio, batch.audio_lengths)
-        self._hypotheses[split].update(zip(batch.indices.tolist(), texts, strict=True))
+    def infer(self, batch: SpeechBatch) -> list[str]:
+        return self._recognizer.transcribe_batch(batch.audio, batch.audio_lengths)
 
     def metrics(self, split: str) -> dict[str, float]:
         results = self._results(split)
         references = [utterance.text for utterance, _ in results]
         return {"wer": word_error_rate([hypothesis for _, hypothesis in results], references).item()}
-
-    def clear_results(self, split: str) -> None:
-        self._hypotheses[split] = {}
 
     def write_results(self, split: str, folder: Path) -> None:
         """A manifest of the split with each hypothesis added as `pred_text`."""
@@ -69,8 +63,7 @@ class SpeechTask(Task):
                 print(json.dumps(entry, ensure_ascii=False), file=file)
 
     def describe_results(self, split: str, run_dir: Path) -> str:
-        results = self._results(split)
-        examples = results[:: max(1, len(results) // _EXAMPLES)][:_EXAMPLES]
+        examples = spread_examples(self._results(split))
         sources = self.config["data"][split]
         source = sources[0] if isinstance(sources, list) else sources
         command = shlex.join(["seqtrain", "predict", f"checkpoint={run_dir}", f"input={source}"])
@@ -78,4 +71,4 @@ class SpeechTask(Task):
         return "\n".join([f"Some {split} transcripts:\n", *lines, f"Try next:\n  {command}"])
 
     def _results(self, split: str) -> list[tuple[Utterance, str]]:
-        return [(self.data.utterances[split][index], text) for index, text in sorted(self._hypotheses[split].items())]
+        return [(self.data.utterances[split][index], text) for index, text in sorted(self.results[split].items())]

@@ -1,8 +1,9 @@
 """The training loop that every task shares."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -12,12 +13,20 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from seqtrain.data.errors import InputError
 from seqtrain.data.module import DataModule
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.training.averaging import WeightAverage
+from seqtrain.training.captured_steps import CapturedSteps, Costs
 from seqtrain.training.checkpoint import Checkpoint
 from seqtrain.training.optimization import Optimization
 from seqtrain.training.settings import Settings, construct
+
+T = TypeVar("T")
+
+
+def spread_examples(results: Sequence[T], count: int = 4) -> Sequence[T]:
+    return results[:: max(1, len(results) // count)][:count]
 
 
 def is_logged(trainer: Trainer, step: int) -> bool:
@@ -30,13 +39,22 @@ class Task(LightningModule, ABC):
 
     data_class: ClassVar[type[DataModule]]
     monitor: ClassVar[str]
-    """The validation metric that ranks checkpoints; lower is better."""
+    """The validation metric that ranks checkpoints."""
+    higher_is_better: ClassVar[bool] = False
+    marks_word_ends: ClassVar[bool] = False
+    """Passed to `Tokenizer.train`."""
+    can_capture: ClassVar[bool] = False
+    """Whether `forward` never waits for the device, so that CUDA graphs can replay it."""
+    inherited_data: ClassVar[tuple[str, ...]] = ()
+    """The `data` settings that `evaluate` takes from the checkpoint unless it is given others."""
 
     def __init__(self, model: nn.Module, tokenizer: Tokenizer, data: DataModule, config: Settings) -> None:
         super().__init__()
         self.model, self.tokenizer, self.data, self.config = model, tokenizer, data, config
         self.optimization = construct("optim", Optimization, config["optim"])
+        self.results: dict[str, dict[int, Any]] = {}  # of `infer`, by split and by position in the corpus
         self._average: WeightAverage | None = None
+        self._captured: CapturedSteps | None = None
         self._total_steps = 0
 
     @abstractmethod
@@ -44,33 +62,33 @@ class Task(LightningModule, ABC):
         """Set whatever a new model takes from its training data."""
 
     @abstractmethod
-    def costs(self, batch: Any) -> tuple[dict[str, Tensor], Tensor]:
+    def forward(self, batch: Any) -> Costs:
         """Named costs summed over the batch, of which `loss` is minimised, and the number of tokens they cover."""
 
     @abstractmethod
-    def score(self, batch: Any, split: str) -> None:
-        """Record the model's results on one held-out batch."""
+    def infer(self, batch: Any) -> Sequence[Any]:
+        """The model's result for each of a held-out batch's `indices`."""
 
     @abstractmethod
     def metrics(self, split: str) -> dict[str, float]:
-        """Sum up what was recorded since `clear_results`."""
-
-    @abstractmethod
-    def clear_results(self, split: str) -> None: ...
+        """Sum up a split's `results`."""
 
     @abstractmethod
     def write_results(self, split: str, folder: Path) -> None:
-        """Write what was recorded, item by item."""
+        """Write a split's `results`, item by item."""
 
     @abstractmethod
     def describe_results(self, split: str, run_dir: Path) -> str:
         """A few examples for the user, and the command to try next."""
 
+    def plot(self, split: str, number: int, folder: Path) -> Path:
+        """Draw one item's result, and return the file."""
+        raise InputError(f"a {self.config['task']} model has nothing to plot")
+
     def configure_optimizers(self) -> OptimizerLRScheduler:
         self._total_steps = int(self.trainer.estimated_stepping_batches)
         # A fused step unscales float16 gradients itself, which is too late for clipping them.
-        fused = getattr(self.trainer.precision_plugin, "scaler", None) is None
-        optimizer = self.optimization.optimizer(self.model, fused=fused)
+        optimizer = self.optimization.optimizer(self.model, fused=not self._scales_loss)
         schedule = self.optimization.schedule(optimizer, self._total_steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
@@ -84,9 +102,12 @@ class Task(LightningModule, ABC):
     def on_train_start(self) -> None:
         if self.optimization.average_decay:
             self._average = WeightAverage(self.model, self.optimization.average_decay)
+        # A graph computes the gradient before the scale that keeps float16 from underflowing is known.
+        if self.can_capture and self.config["cuda_graphs"] and self.on_gpu and not self._scales_loss:
+            self._captured = CapturedSteps(self)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        costs, tokens = self.costs(batch)
+        costs, tokens = (self._captured or self)(batch)
         # Logging reads values back from the device, so it happens only on the steps that are written.
         if is_logged(self.trainer, self.global_step + 1):
             self.log_dict({f"train/{name}": cost.detach() / tokens for name, cost in costs.items()}, batch_size=1)
@@ -102,11 +123,11 @@ class Task(LightningModule, ABC):
             self.trainer.should_stop = True  # makes Lightning validate the final weights, whatever the interval
 
     def on_train_end(self) -> None:
-        self._average = None
+        self._average = self._captured = None
 
     def on_validation_epoch_start(self) -> None:
         self._swap_average()
-        self.clear_results("val")
+        self.results["val"] = {}
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self._score_in_float32(batch, "val")
@@ -116,7 +137,7 @@ class Task(LightningModule, ABC):
         self._log_metrics("val")
 
     def on_test_epoch_start(self) -> None:
-        self.clear_results("test")
+        self.results["test"] = {}
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         self._score_in_float32(batch, "test")
@@ -132,6 +153,10 @@ class Task(LightningModule, ABC):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(self.snapshot().entries())
 
+    @property
+    def _scales_loss(self) -> bool:
+        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
+
     def _swap_average(self) -> None:
         if self._average:
             self._average.swap()
@@ -139,7 +164,7 @@ class Task(LightningModule, ABC):
     def _score_in_float32(self, batch: Any, split: str) -> None:
         """As `predict` runs, so that the scores describe what users get."""
         with torch.autocast(self.device.type, enabled=False):
-            self.score(batch, split)
+            self.results[split].update(zip(batch.indices.tolist(), self.infer(batch), strict=True))
 
     def _log_metrics(self, split: str) -> None:
         self.log_dict({f"{split}/{name}": value for name, value in self.metrics(split).items()})

@@ -2,19 +2,14 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-# cuDNN's attention builds a plan for each new shape, and speech batches come in many.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+from seqtrain.models.heads import attend, check_heads
+from seqtrain.models.positions import sinusoids
 
 
 def relative_positions(frames: int, dim: int, device: torch.device) -> Tensor:
     """(2 * frames - 1, dim): interleaved sines and cosines of query minus key position, from frames - 1 down."""
-    distances = torch.arange(frames - 1, -frames, -1, device=device)
-    frequencies = torch.logspace(0, -(dim - 2) / dim, dim // 2, base=10000.0, device=device)
-    angles = distances[:, None] * frequencies
-    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
+    return sinusoids(torch.arange(frames - 1, -frames, -1, device=device), dim)
 
 
 class RelativeSelfAttention(nn.Module):
@@ -22,8 +17,7 @@ class RelativeSelfAttention(nn.Module):
 
     def __init__(self, dim: int, heads: int, dropout: float, bias: bool) -> None:
         super().__init__()
-        if heads < 1 or dim % heads or dim % 2:
-            raise ValueError(f"dim ({dim}) must be even and a multiple of heads ({heads})")
+        check_heads(dim, heads)
         self.heads, self.head_dim, self.dropout = heads, dim // heads, dropout
         self.query_key_value = nn.Linear(dim, 3 * dim, bias=bias)
         self.position = nn.Linear(dim, dim, bias=False)
@@ -36,15 +30,8 @@ class RelativeSelfAttention(nn.Module):
         q, k, v = self.query_key_value(x).unflatten(-1, (3, self.heads, self.head_dim)).permute(2, 0, 3, 1, 4)
         r = self.position(positions).unflatten(-1, (self.heads, self.head_dim)).permute(1, 2, 0)
         position_scores = _distances_to_keys((q + self.position_bias) @ (r * self.head_dim**-0.5))
-        with sdpa_kernel(_BACKENDS):
-            attended = F.scaled_dot_product_attention(
-                q + self.content_bias,
-                k,
-                v,
-                attn_mask=position_scores.masked_fill(hidden, -torch.inf),
-                dropout_p=self.dropout if self.training else 0.0,
-            )
-        return self.output(attended.transpose(1, 2).flatten(2))
+        mask, dropout = position_scores.masked_fill(hidden, -torch.inf), self.dropout if self.training else 0.0
+        return self.output(attend(q + self.content_bias, k, v, attn_mask=mask, dropout_p=dropout))
 
 
 def _distances_to_keys(scores: Tensor) -> Tensor:

@@ -1,0 +1,26 @@
+"""Tokenised sentences in one array."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqtrain.data.tokenizer import Tokenizer
+
+
+class LabelRows:
+    """Each sentence's labels, followed by the end label, `len(tokenizer)`."""
+
+    def __init__(self, tokenizer: Tokenizer, sentences: Sequence[str]) -> None:
+        rows = [[*tokenizer.encode(sentence), len(tokenizer)] for sentence in sentences]
+        self.lengths = np.fromiter(map(len, rows), dtype=np.int64)
+        self._starts = self.lengths.cumsum() - self.lengths
+        self._labels = np.fromiter(itertools.chain.from_iterable(rows), dtype=np.int32)
+
+    def padded(self, indices: Sequence[int] | np.ndarray, width: int | None = None) -> Tensor:
+        """(len(indices), width), padded by repeating the end label. The width is by default the longest row's."""
+        lengths = self.lengths[indices]
+        columns = np.minimum(np.arange(width or lengths.max()), lengths[:, None] - 1)
+        return torch.from_numpy(self._labels[self._starts[indices, None] + columns]).long()

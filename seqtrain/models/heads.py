@@ -1,0 +1,30 @@
+"""The parts that every multi-head attention has."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+# cuDNN's attention builds a plan for each new shape, and batches of speech or sentences come in many.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def check_heads(dim: int, heads: int) -> None:
+    if heads < 1 or dim % heads or dim % 2:
+        raise ValueError(f"dim ({dim}) must be even and a multiple of heads ({heads})")
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """(B, T, dim) to (B, heads, T, dim / heads)."""
+    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """`scaled_dot_product_attention`, with the heads merged."""
+    with sdpa_kernel(_BACKENDS):
+        return merge_heads(F.scaled_dot_product_attention(query, key, value, **options))

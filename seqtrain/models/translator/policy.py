@@ -1,0 +1,121 @@
+"""When a translator stops reading and writes: by a fixed rule, or as monotonic heads learn to (Ma et al., 2020)."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from seqtrain.models.heads import split_heads
+from seqtrain.ops import monotonic_alignment
+
+_FIXED, _LEARNED = ("offline", "wait_k"), ("hard", "lookback", "chunkwise")
+
+
+class Progress(NamedTuple):
+    """How far each source and target position lies, in the policy's unit."""
+
+    read: Tensor
+    """(B, S): the units that must be read to see a position."""
+    lead: Tensor
+    """(B, 1, T, S): the same, less the units that were written before a target position."""
+    forced: Tensor
+    """(B, 1, 1, S): an energy of +inf where a head must stop, -inf where it cannot, and otherwise 0."""
+
+
+class StopEnergy(nn.Module):
+    """One layer's energy of stopping: query . key + slope * lead + bias, which starts out as a noisy wait-k."""
+
+    def __init__(self, dim: int, heads: int, bias: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query, self.key = nn.Linear(dim, dim), nn.Linear(dim, dim)
+        self.slope = nn.Parameter(torch.ones(heads, 1, 1))
+        self.bias = nn.Parameter(torch.full((heads, 1, 1), float(bias)))
+
+    def keys(self, encoded: Tensor) -> Tensor:
+        return split_heads(self.key(encoded), self.heads)
+
+    def forward(self, x: Tensor, keys: Tensor, progress: Progress) -> Tensor:
+        prior = torch.addcmul(self.bias + progress.forced, self.slope, progress.lead)
+        return prior.add(split_heads(self.query(x), self.heads) @ keys.mT, alpha=keys.shape[-1] ** -0.5)
+
+
+class Policy(nn.Module):
+    """The `model.policy` settings. See `conf/model/translator.yaml`."""
+
+    def __init__(
+        self,
+        dim: int,
+        layers: int,
+        attention_heads: int,
+        *,
+        kind: str = "lookback",
+        unit: str = "word",
+        stride: int = 1,
+        k: int = 3,
+        chunk_size: int = 4,
+        heads: int | None = None,
+        shared: bool = False,
+        noise: float = 0.0,
+        energy_bias: float = -2.0,
+        temperature: float = 1.0,
+        sample: bool = True,
+    ) -> None:
+        super().__init__()
+        heads = attention_heads if heads is None else heads
+        if kind not in _FIXED + _LEARNED:
+            raise ValueError(f"policy.kind must be one of {', '.join(_FIXED + _LEARNED)}, not {kind!r}")
+        if unit not in ("word", "piece"):
+            raise ValueError(f"policy.unit must be word or piece, not {unit!r}")
+        for name, count in {"stride": stride, "k": k, "chunk_size": chunk_size, "heads": heads}.items():
+            if not isinstance(count, int) or count < 1:
+                raise ValueError(f"policy.{name} must be a whole number of at least 1, not {count!r}")
+        if attention_heads % heads:
+            raise ValueError(f"policy.heads ({heads}) must divide the model's heads ({attention_heads})")
+        if not temperature > 0 or not noise >= 0:
+            raise ValueError(
+                f"policy.temperature ({temperature}) must be positive, and policy.noise ({noise}) not negative"
+            )
+        self.kind, self.unit, self.stride, self.k = kind, unit, stride, k
+        self.noise, self.temperature, self.sample = noise, temperature, sample
+        self.is_learned = kind in _LEARNED
+        self.window = {"hard": 1, "chunkwise": chunk_size}.get(kind)
+        self.deciding_layers = layers if self.is_learned and not shared else 1
+        self.energies = nn.ModuleList(
+            StopEnergy(dim, heads, energy_bias) for _ in range(self.deciding_layers * self.is_learned)
+        )
+
+    def progress(self, ends_unit: Tensor, ends_source: Tensor, written: Tensor) -> Progress:
+        """The first two are (B, S) flags. `written` is (B, T), the units completed before each target position."""
+        read = ends_unit.cumsum(1) + ~(ends_unit | ends_source)
+        free = ends_unit & (read % self.stride == 0)
+        forced = torch.where(ends_source, torch.inf, torch.where(free, 0.0, -torch.inf))
+        return Progress(read, (read[:, None] - written[:, :, None])[:, None].float(), forced[:, None, None])
+
+    def energy(self, layer: int, x: Tensor, keys: list[Tensor], progress: Progress) -> Tensor:
+        """(B, heads, T, S) logits of stopping, in float32 or wider."""
+        if self.is_learned:
+            return self.energies[layer](x, keys[layer], progress)
+        return progress.forced + torch.where(progress.lead >= (self.k if self.kind == "wait_k" else torch.inf), 1, -1)
+
+    def first_stops(self, energy: Tensor, start: Tensor | None = None, threshold: float = 0.5) -> Tensor:
+        """(B, heads, T): the first position from `start` on that passes the threshold, or S if none does."""
+        stops = (energy / self.temperature).sigmoid() > threshold if self.is_learned else energy > 0
+        if start is not None:
+            stops &= torch.arange(stops.shape[-1], device=stops.device) >= start[..., None]
+        return (stops.cumsum(-1) == 0).sum(-1)
+
+    def alignment(self, energy: Tensor) -> tuple[Tensor, Tensor]:
+        """The probabilities of each stop, (B, heads, T, S): those to attend with, and the expected ones."""
+        if self.training and self.noise:
+            energy = energy.add(torch.randn_like(energy), alpha=self.noise)
+        p_choose = (energy if self.temperature == 1 else energy / self.temperature).sigmoid()
+        if not self.training:
+            return (decided := monotonic_alignment((p_choose > 0.5).to(p_choose))), decided
+        expected = monotonic_alignment(p_choose)
+        if not self.sample:
+            return expected, expected
+        # A trace of expected attention on unread words would tell the decoder what they are, at almost no cost in lag.
+        # So it attends along one path drawn from the policy, and only the gradient goes through the expectation.
+        drawn = monotonic_alignment(torch.bernoulli(p_choose.detach()))
+        return expected + (drawn - expected.detach()), expected

@@ -1,0 +1,84 @@
+"""Translation as a task of the shared loop."""
+
+import json
+import shlex
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from sacrebleu import BLEU, CHRF
+from torch import Tensor
+
+from seqtrain.data.errors import InputError
+from seqtrain.data.parallel_module import ParallelBatch, ParallelData
+from seqtrain.data.parallel_text import Pair
+from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.decoding.translator import Translation, Translator
+from seqtrain.models.translator import MonotonicTransformer
+from seqtrain.training.latency import latencies
+from seqtrain.training.settings import Settings, applying, construct
+from seqtrain.training.task import Task, spread_examples
+
+
+class TranslationTask(Task):
+    data_class = ParallelData
+    monitor = "val/bleu"
+    higher_is_better = True
+    marks_word_ends = True
+    can_capture = True
+    inherited_data = ("source", "target")
+    model: MonotonicTransformer
+    data: ParallelData
+
+    def __init__(self, model: MonotonicTransformer, tokenizer: Tokenizer, data: ParallelData, config: Settings) -> None:
+        super().__init__(model, tokenizer, data, config)
+        with applying("data"):
+            data.build_datasets(tokenizer)
+        self._translator = construct("decoding", Translator, config["decoding"], model, tokenizer)
+
+    def initialize_from_data(self) -> None:
+        self.model.ends_word[: len(self.tokenizer)] = torch.tensor(self.tokenizer.ends_word)
+
+    def forward(self, batch: ParallelBatch) -> tuple[dict[str, Tensor], Tensor]:
+        return self.model(batch.source, batch.target, batch.target_lengths), batch.target_lengths.sum()
+
+    def infer(self, batch: ParallelBatch) -> list[Translation]:
+        return self._translator.trace_batch(batch.source)
+
+    def metrics(self, split: str) -> dict[str, float]:
+        results = self._results(split)
+        corpus = [translation.text for _, translation in results], [[pair.target for pair, _ in results]]
+        scores = {"bleu": BLEU(force=True).corpus_score(*corpus).score, "chrf": CHRF().corpus_score(*corpus).score}
+        # SimulEval, too, skips a sentence for which nothing was written, and takes an empty reference for one word.
+        lags = [
+            latencies(translation.delays, len(pair.source.split()), len(pair.target.split(" ")))
+            for pair, translation in results
+            if translation.delays
+        ]
+        return scores | {name: fmean(lag[name] for lag in lags) for name in (lags[0] if lags else ())}
+
+    def write_results(self, split: str, folder: Path) -> None:
+        with (folder / f"{split}_translations.jsonl").open("w", encoding="utf-8") as file:
+            for pair, (text, delays) in self._results(split):
+                entry = {"source": pair.source, "reference": pair.target, "translation": text, "delays": delays}
+                print(json.dumps(entry, ensure_ascii=False), file=file)
+
+    def describe_results(self, split: str, run_dir: Path) -> str:
+        examples = spread_examples(self._results(split))
+        lines = [f"  read:  {pair.source}\n  wrote: {translation.text}\n" for pair, translation in examples]
+        command = shlex.join(["seqtrain", "predict", f"checkpoint={run_dir}"])
+        advice = f"Try next:\n  echo {shlex.quote(examples[0][0].source)} | {command}"
+        return "\n".join([f"Some {split} translations:\n", *lines, advice])
+
+    def plot(self, split: str, number: int, folder: Path) -> Path:
+        from seqtrain.training.path_plot import draw_path  # matplotlib is slow to import
+
+        results = self._results(split)
+        if not isinstance(number, int) or not 1 <= number <= len(results):
+            raise InputError(f"plot must be the number of a sentence, from 1 to {len(results)}, not {number!r}")
+        pair, (text, delays) = results[number - 1]
+        draw_path(pair.source.split(), text.split(), delays, path := folder / f"{split}_path_{number}.png")
+        return path
+
+    def _results(self, split: str) -> list[tuple[Pair, Translation]]:
+        return [(self.data.pairs[split][index], result) for index, result in sorted(self.results[split].items())]
