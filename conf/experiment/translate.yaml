@@ -10,6 +10,9 @@ cuda_graphs: true  # on a GPU, replay each shape of batch as one graph
 tokenizer:
   vocab_size: 8000
 
+trainer:
+  gradient_clip_val: 1.0
+
 decoding:
   threshold: 0.5  # a learned head stops where its probability exceeds this, so a higher one reads further
   beam_size: 1  # over 1 for an offline model only

@@ -19,6 +19,8 @@ tokenizer:
 
 model:
   dropout: 0.0
+  latency:
+    mean_weight: 0.015
 
 optim:
   lr: 5.0e-3

@@ -16,16 +16,16 @@ data:
 
 model:
   dropout: 0.3
-  consistency_weight: 1.0
+  consistency_weight: 2.0
 
 optim:
-  lr: 2.0e-3
+  lr: 3.0e-3
   weight_decay: 0.1
 
 trainer:
-  max_steps: 6000
-  val_check_interval: 6000
+  max_steps: 7000
+  val_check_interval: 7000
 
 checkpoints:
-  every_n_steps: 6000
+  every_n_steps: 7000
   keep_best: 1

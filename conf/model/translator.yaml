@@ -16,11 +16,12 @@ policy:
   stride: 1  # a head may stop only at every stride-th unit
   k: 3  # wait_k's head start
   chunk_size: 4  # pieces that a chunkwise head sees
-  heads: null  # monotonic heads in a layer, each leading an equal share of its attention heads; null is one each
+  heads: 1  # monotonic heads in a layer, each leading an equal share of its attention heads; null is one each
   shared: false  # true lets the first layer's heads lead every layer
   sample: true  # train along paths drawn from the policy; false trains on the expected attention
   noise: 0.0  # the standard deviation of what training adds to the energies
-  energy_bias: -2.0  # at the start of training, when the policy is about wait-k with k = -energy_bias
+  warmup_share: 0.25  # of the run's steps, in which heads stop at random, with a probability of sigmoid(energy_bias)
+  energy_bias: -1.5  # where the energies start
   temperature: 1.0
 
 latency:  # the losses of a learned policy

@@ -7,6 +7,7 @@ from pathlib import Path
 import monotonic
 import torch
 import transducer
+import translator
 from harness import Ceilings, print_table
 
 TABLES = {
@@ -17,6 +18,7 @@ TABLES = {
     "monotonic_alignment": lambda device, _: monotonic.alignment_cases(device),
     "lookback_attention": lambda device, _: monotonic.attention_cases(device, None),
     "chunkwise_attention": lambda device, _: monotonic.attention_cases(device, 4),
+    "translator_step": lambda device, _: translator.step_cases(device),
 }
 
 

@@ -6,8 +6,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-# cuDNN's attention builds a plan for each new shape, and batches of speech or sentences come in many.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# cuDNN's attention builds a plan for each new shape, and batches of speech or sentences come in many. Flash
+# attention's large tiles take twice as long on sentences, but it is the CPU's fast kernel.
+_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
 
 def check_heads(dim: int, heads: int) -> None:
@@ -26,5 +27,5 @@ def merge_heads(x: Tensor) -> Tensor:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """`scaled_dot_product_attention`, with the heads merged."""
-    with sdpa_kernel(_BACKENDS):
+    with sdpa_kernel(_BACKENDS, set_priority=True):
         return merge_heads(F.scaled_dot_product_attention(query, key, value, **options))

@@ -43,7 +43,7 @@ class CheckpointWriter(CheckpointCallback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
-        score = trainer.callback_metrics[self.task.monitor].item() * (-1 if self.task.higher_is_better else 1)
+        score = self.task.rank(trainer.callback_metrics)
         rank = bisect.bisect_left(self._scores, score)
         if math.isnan(score) or rank == len(self._ranked_paths):
             return

@@ -3,6 +3,7 @@
 import itertools
 import json
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from torch import Tensor
@@ -22,7 +23,6 @@ _NORMALIZATION_BATCHES = 20
 
 class SpeechTask(Task):
     data_class = SpeechData
-    monitor = "val/wer"
     model: Transducer
     data: SpeechData
 
@@ -48,6 +48,9 @@ class SpeechTask(Task):
         results = self._results(split)
         references = [utterance.text for utterance, _ in results]
         return {"wer": word_error_rate([hypothesis for _, hypothesis in results], references).item()}
+
+    def rank(self, metrics: Mapping[str, Tensor]) -> float:
+        return metrics["val/wer"].item()
 
     def write_results(self, split: str, folder: Path) -> None:
         """A manifest of the split with each hypothesis added as `pred_text`."""

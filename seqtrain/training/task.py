@@ -1,7 +1,7 @@
 """The training loop that every task shares."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -38,9 +38,6 @@ class Task(LightningModule, ABC):
     """Optimises, averages, validates and snapshots a model. A subclass says what a batch costs and how it scores."""
 
     data_class: ClassVar[type[DataModule]]
-    monitor: ClassVar[str]
-    """The validation metric that ranks checkpoints."""
-    higher_is_better: ClassVar[bool] = False
     marks_word_ends: ClassVar[bool] = False
     """Passed to `Tokenizer.train`."""
     can_capture: ClassVar[bool] = False
@@ -72,6 +69,10 @@ class Task(LightningModule, ABC):
     @abstractmethod
     def metrics(self, split: str) -> dict[str, float]:
         """Sum up a split's `results`."""
+
+    @abstractmethod
+    def rank(self, metrics: Mapping[str, Tensor]) -> float:
+        """Of a checkpoint with these `val/` metrics; lower is better."""
 
     @abstractmethod
     def write_results(self, split: str, folder: Path) -> None:
@@ -152,6 +153,11 @@ class Task(LightningModule, ABC):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(self.snapshot().entries())
+
+    @property
+    def training_progress(self) -> float:
+        """The share of the run's steps that has been taken."""
+        return self.global_step / self._total_steps
 
     @property
     def _scales_loss(self) -> bool:

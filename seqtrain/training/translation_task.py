@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 
@@ -22,8 +23,6 @@ from seqtrain.training.task import Task, spread_examples
 
 class TranslationTask(Task):
     data_class = ParallelData
-    monitor = "val/bleu"
-    higher_is_better = True
     marks_word_ends = True
     can_capture = True
     inherited_data = ("source", "target")
@@ -42,6 +41,14 @@ class TranslationTask(Task):
     def forward(self, batch: ParallelBatch) -> tuple[dict[str, Tensor], Tensor]:
         return self.model(batch.source, batch.target, batch.target_lengths), batch.target_lengths.sum()
 
+    def on_train_batch_start(self, batch: ParallelBatch, batch_idx: int) -> None:
+        self.model.policy.set_training_progress(self.training_progress)
+
+    def validation_step(self, batch: ParallelBatch, batch_idx: int) -> None:
+        super().validation_step(batch, batch_idx)
+        costs, tokens = self(batch)
+        self.log("val/loss", costs["loss"] / tokens, batch_size=int(tokens))
+
     def infer(self, batch: ParallelBatch) -> list[Translation]:
         return self._translator.trace_batch(batch.source)
 
@@ -56,6 +63,10 @@ class TranslationTask(Task):
             if translation.delays
         ]
         return scores | {name: fmean(lag[name] for lag in lags) for name in (lags[0] if lags else ())}
+
+    def rank(self, metrics: Mapping[str, Tensor]) -> float:
+        # BLEU alone would prefer a learned policy from before it learned to hurry.
+        return metrics["val/loss"].item() if self.model.policy.is_learned else -metrics["val/bleu"].item()
 
     def write_results(self, split: str, folder: Path) -> None:
         with (folder / f"{split}_translations.jsonl").open("w", encoding="utf-8") as file:

@@ -60,7 +60,7 @@ def run_monotonic_kernels(dtype):
         inputs = torch.rand(2, 2, 3, sources, device="cuda", dtype=dtype)
         lengths = torch.tensor([sources, 3], device="cuda")
         differentiate(ops.monotonic_alignment, inputs[:1], lengths, preserve_mass=True)
-        for chunk_size in (None, 4, 700):
+        for chunk_size in (None, 2, 4, 7, 9, 700):
             differentiate(ops.monotonic_soft_attention, inputs, lengths, chunk_size=chunk_size)
 
 

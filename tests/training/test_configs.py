@@ -31,3 +31,19 @@ def test_model_sizes_are_as_documented(size, millions):
     with torch.device("meta"):
         model = build_model(settings("experiment=asr", f"model=conformer_{size}")["model"], vocab_size=500)
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6, 1) == millions
+
+
+@pytest.mark.parametrize("experiment", sorted(path.stem for path in (CONF / "experiment").glob("translate*.yaml")))
+def test_every_translation_experiment_builds(experiment):
+    config = settings(f"experiment={experiment}", "data.train=demo:val", "data.val=demo:val", "data.test=null")
+    task = new_task(config)
+    assert task.model.end == len(task.tokenizer)
+    assert build_trainer(config["trainer"], config["logger"]).max_steps > 0
+
+
+@pytest.mark.parametrize(("size", "millions"), [("tiny", 0.7), ("small", 9.9), ("base", 51.3), ("big", 197.0)])
+def test_translator_sizes_are_as_documented(size, millions):
+    overrides = ["experiment=translate_multi30k", f"model=translator_{size}"]
+    with torch.device("meta"):
+        model = build_model(settings(*overrides)["model"], vocab_size=8000)
+    assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6, 1) == millions

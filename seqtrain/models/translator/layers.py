@@ -20,17 +20,23 @@ class KeysValues(NamedTuple):
         return self if past is None else KeysValues(*(torch.cat(pair, dim=2) for pair in zip(past, self, strict=True)))
 
 
-def _projection(inputs: int, outputs: int) -> nn.Linear:
+def _projection(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
     layer = nn.Linear(inputs, outputs, bias=False)
-    nn.init.xavier_uniform_(layer.weight)
+    nn.init.xavier_uniform_(layer.weight, gain)
     return layer
+
+
+def _unit_heads(x: Tensor, heads: int) -> Tensor:
+    """Queries and keys of unit RMS bound the energies, without which attention collapses at a high learning rate."""
+    with torch.autocast(x.device.type, enabled=False):
+        return F.rms_norm(x.unflatten(-1, (heads, -1)), [x.shape[-1] // heads], eps=1e-6).transpose(1, 2)
 
 
 class _Residual(nn.Module):
     def __init__(self, dim: int, inner_dim: int, dropout: float) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(dim, elementwise_affine=False)  # the projection that follows can scale it
-        self.output = _projection(inner_dim, dim)
+        self.output = _projection(inner_dim, dim, gain=0.2)  # a block starts out near the identity
         self.dropout = nn.Dropout(dropout)
 
     def add(self, x: Tensor, result: Tensor) -> Tensor:
@@ -54,11 +60,11 @@ class CausalSelfAttention(_Residual):
 
     def forward(self, x: Tensor, past: KeysValues | None) -> tuple[Tensor, KeysValues]:
         """`x` holds the positions that follow `past`. Also returns the past for the positions after these."""
-        query, *own = (split_heads(part, self.heads) for part in self.query_key_value(self.norm(x)).chunk(3, dim=-1))
-        seen = KeysValues(*own).after(past)
+        query, keys, values = self.query_key_value(self.norm(x)).chunk(3, dim=-1)
+        seen = KeysValues(_unit_heads(keys, self.heads), split_heads(values, self.heads)).after(past)
         new, total = x.shape[1], seen.keys.shape[2]
         mask = x.new_ones(new, total, dtype=torch.bool).tril(total - new) if 1 < new < total else None
-        return self.add(x, attend(query, *seen, attn_mask=mask, is_causal=past is None)), seen
+        return self.add(x, attend(_unit_heads(query, self.heads), *seen, attn_mask=mask, is_causal=past is None)), seen
 
 
 class CrossAttention(_Residual):
@@ -71,11 +77,12 @@ class CrossAttention(_Residual):
         self.key_value = _projection(dim, 2 * dim)
 
     def remember(self, encoded: Tensor) -> KeysValues:
-        return KeysValues(*(split_heads(part, self.heads) for part in self.key_value(encoded).chunk(2, dim=-1)))
+        keys, values = self.key_value(encoded).chunk(2, dim=-1)
+        return KeysValues(_unit_heads(keys, self.heads), split_heads(values, self.heads))
 
     def forward(self, x: Tensor, normalized: Tensor, memory: KeysValues, stops: Tensor) -> Tensor:
         """`stops` is the positions, (B, groups, T), or their probabilities, (B, groups, T, S), of groups of heads."""
-        query = split_heads(self.query(normalized), self.heads)
+        query = _unit_heads(self.query(normalized), self.heads)
         if stops.is_floating_point():
             energy = (query * query.shape[-1] ** -0.5) @ memory.keys.mT
             weights = monotonic_soft_attention(self._by_head(stops), energy.to(stops), chunk_size=self.window)

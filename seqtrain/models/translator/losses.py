@@ -21,7 +21,10 @@ def cross_entropies(
     with torch.no_grad():
         uniform = smoothing / logits.shape[-1]
         if consistency_weight:
-            wanted = log_probabilities.roll(len(logits) // 2, 0).exp_().mul_(consistency_weight).add_(uniform)
+            wanted = torch.empty_like(logits)
+            for own, other in zip(wanted.chunk(2), reversed(log_probabilities.chunk(2)), strict=True):
+                torch.exp(other, out=own)
+            torch.add(torch.tensor(uniform), wanted, alpha=consistency_weight, out=wanted)
         else:
             wanted = torch.full_like(logits, uniform)
         wanted.scatter_(-1, labels[..., None], wanted.gather(-1, labels[..., None]) + (1 - smoothing))

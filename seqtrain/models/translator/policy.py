@@ -23,25 +23,27 @@ class Progress(NamedTuple):
 
 
 class StopEnergy(nn.Module):
-    """One layer's energy of stopping: query . key + slope * lead + bias, which starts out as a noisy wait-k."""
+    """One layer's energy of stopping: query . key + slope * lead + bias."""
 
     def __init__(self, dim: int, heads: int, bias: float) -> None:
         super().__init__()
         self.heads = heads
         self.query, self.key = nn.Linear(dim, dim), nn.Linear(dim, dim)
-        self.slope = nn.Parameter(torch.ones(heads, 1, 1))
+        self.slope = nn.Parameter(torch.zeros(heads, 1, 1))
         self.bias = nn.Parameter(torch.full((heads, 1, 1), float(bias)))
 
     def keys(self, encoded: Tensor) -> Tensor:
         return split_heads(self.key(encoded), self.heads)
 
     def forward(self, x: Tensor, keys: Tensor, progress: Progress) -> Tensor:
-        prior = torch.addcmul(self.bias + progress.forced, self.slope, progress.lead)
+        prior = torch.addcmul(self.bias, self.slope, progress.lead)
         return prior.add(split_heads(self.query(x), self.heads) @ keys.mT, alpha=keys.shape[-1] ** -0.5)
 
 
 class Policy(nn.Module):
     """The `model.policy` settings. See `conf/model/translator.yaml`."""
+
+    _warming_up: Tensor
 
     def __init__(
         self,
@@ -57,9 +59,10 @@ class Policy(nn.Module):
         heads: int | None = None,
         shared: bool = False,
         noise: float = 0.0,
-        energy_bias: float = -2.0,
+        energy_bias: float = -1.5,
         temperature: float = 1.0,
         sample: bool = True,
+        warmup_share: float = 0.0,
     ) -> None:
         super().__init__()
         heads = attention_heads if heads is None else heads
@@ -76,6 +79,9 @@ class Policy(nn.Module):
             raise ValueError(
                 f"policy.temperature ({temperature}) must be positive, and policy.noise ({noise}) not negative"
             )
+        if not 0 <= warmup_share < 1:
+            raise ValueError(f"policy.warmup_share must lie in [0, 1), not {warmup_share}")
+        self.energy_bias, self.warmup_share = float(energy_bias), warmup_share
         self.kind, self.unit, self.stride, self.k = kind, unit, stride, k
         self.noise, self.temperature, self.sample = noise, temperature, sample
         self.is_learned = kind in _LEARNED
@@ -84,6 +90,14 @@ class Policy(nn.Module):
         self.energies = nn.ModuleList(
             StopEnergy(dim, heads, energy_bias) for _ in range(self.deciding_layers * self.is_learned)
         )
+
+        self.register_buffer("_warming_up", torch.tensor(False), persistent=False)  # a CUDA graph sees it change
+
+    def set_training_progress(self, share: float) -> None:
+        """During `warmup_share` of training, heads stop at random. A policy that learned before its decoder could use
+        distant words would never find that they are worth waiting for.
+        """
+        self._warming_up.fill_(share < self.warmup_share)
 
     def progress(self, ends_unit: Tensor, ends_source: Tensor, written: Tensor) -> Progress:
         """The first two are (B, S) flags. `written` is (B, T), the units completed before each target position."""
@@ -95,7 +109,10 @@ class Policy(nn.Module):
     def energy(self, layer: int, x: Tensor, keys: list[Tensor], progress: Progress) -> Tensor:
         """(B, heads, T, S) logits of stopping, in float32 or wider."""
         if self.is_learned:
-            return self.energies[layer](x, keys[layer], progress)
+            energy = self.energies[layer](x, keys[layer], progress)
+            if self.training and self.warmup_share:
+                energy = torch.where(self._warming_up, self.energy_bias, energy)
+            return energy + progress.forced
         return progress.forced + torch.where(progress.lead >= (self.k if self.kind == "wait_k" else torch.inf), 1, -1)
 
     def first_stops(self, energy: Tensor, start: Tensor | None = None, threshold: float = 0.5) -> Tensor:

@@ -8,7 +8,7 @@ from seqtrain.ops.monotonic import reference
 from tests.ops.comparison import DTYPES, assert_matches, relative_error
 from tests.ops.monotonic.cases import SOURCES, padded, some_lengths
 
-WINDOWS = pytest.mark.parametrize("chunk_size", [None, 4])
+WINDOWS = pytest.mark.parametrize("chunk_size", [None, 4, 11])
 
 
 def check(energy, lengths=None, **options):
@@ -29,7 +29,7 @@ def test_sources(device, sources, chunk_size):
     check(3 * torch.randn(shape, device=device), some_lengths(sources, device)[: shape[0]], chunk_size=chunk_size)
 
 
-@pytest.mark.parametrize("chunk_size", [2, 33, 600, 1100, 1199, 1200, 10**12])
+@pytest.mark.parametrize("chunk_size", [2, 3, 5, 8, 9, 33, 600, 1100, 1199, 1200, 10**12])
 def test_chunk_sizes(device, chunk_size):
     torch.manual_seed(0)
     check(3 * torch.randn(3, 1, 1200, device=device), some_lengths(1200, device), chunk_size=chunk_size)

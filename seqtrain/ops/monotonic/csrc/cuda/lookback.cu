@@ -48,7 +48,7 @@ struct Softmaxes {
       const Real own = exponential(energy[k] - window.shift()),
                  earlier = window.sum * exponential(old_peak - window.shift());
       window.sum = own + earlier;
-      const Real inverse = inverse_or_zero(window.sum);
+      const Real inverse = inverse_of_sum(window.sum);
       share[k] = own * inverse;
       rest[k] = earlier * inverse;
     }
@@ -63,17 +63,18 @@ struct Softmaxes {
   }
 };
 
-// `prefixes` is (rows, tiles - 1).
-template <bool kAligned, bool kBackward>
-__global__ void __launch_bounds__(kMaxThreads)
+// `prefixes` is (rows, tiles - 1). With one tile, two blocks fit a multiprocessor, and one loads while the other scans.
+template <bool kAligned, bool kBackward, bool kOneTile>
+__global__ void __launch_bounds__(kMaxThreads, kOneTile && sizeof(Real) == 4 ? 2 : 1)
     lookback_kernel(Shape shape, Attention arrays, int width, int tiles, Prefix* prefixes) {
   __shared__ TileStorage storage;
+  if (kOneTile) tiles = 1;
   await_previous_kernel();
   // Threads past the last row repeat it, as the shuffles need them, but store nothing.
-  const int64_t own_row = int64_t(blockIdx.x) * (blockDim.x / width) + threadIdx.x / width,
-                row = lesser(own_row, shape.rows() - 1);
+  const int64_t own_row = int64_t(blockIdx.x) * blockDim.y + threadIdx.y, row = lesser(own_row, shape.rows() - 1);
   const int64_t start = row * shape.sources;
-  const int length = checked_length(shape, row / shape.targets), offset = threadIdx.x % width * kSegment;
+  const int length = row_length(shape, row);
+  const int offset = threadIdx.x * kSegment;
   prefixes += row * (tiles - 1);
   Real from_right = 0, weighted_from_right = 0;
 
@@ -126,8 +127,14 @@ void attend_with_lookback(Context& context, const Shape& shape, Attention attent
   Prefix* prefixes = tiles > 1 ? context.scratch<Prefix>(shape.rows() * (tiles - 1)) : nullptr;
   with_constant(shape.sources % kVector == 0, [&](auto aligned) {
     constexpr bool kAligned = decltype(aligned)::value;
-    launch(context, attention.gradient ? lookback_kernel<kAligned, true> : lookback_kernel<kAligned, false>,
-           {ceil_div(shape.rows(), threads / width), unsigned(threads)}, shape, attention, width, tiles, prefixes);
+    with_constant(tiles == 1, [&](auto one_tile) {
+      constexpr bool kOneTile = decltype(one_tile)::value;
+      launch(
+          context,
+          attention.gradient ? lookback_kernel<kAligned, true, kOneTile> : lookback_kernel<kAligned, false, kOneTile>,
+          {ceil_div(shape.rows(), threads / width), dim3(width, threads / width)}, shape, attention, width, tiles,
+          prefixes);
+    });
   });
 }
 

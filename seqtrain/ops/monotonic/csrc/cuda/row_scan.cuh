@@ -22,8 +22,18 @@ __device__ __forceinline__ int checked_length(const Shape& shape, int64_t item) 
   return int(length);
 }
 
-// An empty window's softmax is all zeros.
-__device__ __forceinline__ Real inverse_or_zero(Real sum) { return sum == 0 ? 0 : 1 / sum; }
+__device__ __forceinline__ int row_length(const Shape& shape, int64_t row) {
+  return shape.lengths.data ? checked_length(shape, row / shape.targets) : shape.sources;
+}
+
+// Of a softmax's sum, which is at least 1, unless the window is empty and every term is 0.
+__device__ __forceinline__ Real inverse_of_sum(Real sum) {
+  const Real divisor = sum == 0 ? 1 : sum;
+  if constexpr (std::is_same_v<Real, double>) return 1 / divisor;
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(float(divisor)));
+  return result;
+}
 
 // A thread's positions of one row. With kAligned, rows start on 16-byte boundaries.
 template <bool kAligned>

@@ -1,0 +1,65 @@
+"""A whole training step of the Multi30k translator under each policy, beside the same model's offline step."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from harness import Case, Step, relative_error
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+from torch import Tensor, nn
+
+import seqtrain
+from seqtrain.data.parallel_module import ParallelBatch
+from seqtrain.training.captured_steps import CapturedSteps, Costs
+from seqtrain.training.loading import build_model
+from seqtrain.training.optimization import Optimization
+
+_SENTENCES, _PIECES, _VOCAB_SIZE = 272, 15, 8000  # the recipe's median batch
+
+
+class _Training(nn.Module):
+    def __init__(self, kind: str, device: torch.device, graphs: bool) -> None:
+        super().__init__()
+        with initialize_config_dir(str(Path(seqtrain.__file__).parent / "conf"), version_base="1.3"):
+            config = compose("train", ["experiment=translate_multi30k", f"model.policy.kind={kind}"])
+        model_settings: Any = OmegaConf.to_container(config.model)
+        self.model = build_model(model_settings, _VOCAB_SIZE).to(device)
+        self.model.ends_word[:-1].bernoulli_(0.85)
+        self.optimizer = Optimization(**config.optim).optimizer(self.model, fused=True)
+        source, target = torch.randint(_VOCAB_SIZE, (2, _SENTENCES, _PIECES), device=device)
+        source[:, -1] = target[:, -1] = _VOCAB_SIZE
+        lengths = torch.full((_SENTENCES,), _PIECES, device=device)
+        self.batch = ParallelBatch(source, target, lengths, lengths)
+        self.captured = CapturedSteps(self) if graphs else None
+
+    def forward(self, batch: ParallelBatch) -> Costs:
+        return self.model(batch.source, batch.target, batch.target_lengths), batch.target_lengths.sum()
+
+    def loss(self, bfloat16: bool) -> Tensor:
+        with torch.autocast(self.batch.source.device.type, torch.bfloat16, enabled=bfloat16):
+            costs, tokens = (self.captured or self)(self.batch)
+        return costs["loss"] / tokens
+
+    def step(self) -> list[Tensor]:
+        self.optimizer.zero_grad()
+        (loss := self.loss(self.batch.source.is_cuda)).backward()
+        nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+        self.optimizer.step()
+        return [loss]
+
+
+def _error(kind: str, device: torch.device) -> float:
+    """Of the loss in the training precision, without dropout and sampling, against float32."""
+    training = _Training(kind, device, graphs=False).eval()
+    return relative_error([training.loss(device.type == "cuda")], [training.loss(False)])
+
+
+def step_cases(device: torch.device) -> Iterator[Case]:
+    for graphs in (True, False) if device.type == "cuda" else (False,):
+        offline: Step = _Training("offline", device, graphs).step
+        for kind in ("wait_k", "hard", "lookback", "chunkwise"):
+            step = _Training(kind, device, graphs).step
+            label = f"{kind}, {'CUDA graph' if graphs else 'eager'}"
+            yield Case(label, step, lambda kind=kind: _error(kind, device), 1e-2, {"Offline": offline})
