@@ -20,11 +20,13 @@ def check_alike(name: str, tensor: Tensor, source_name: str, source: Tensor) -> 
         raise TypeError(f"{name} is {tensor.dtype}, but {source_name} is {source.dtype}")
 
 
-def check_indices(name: str, tensor: Tensor, shape: tuple[int, ...], source_name: str, source: Tensor) -> None:
+def check_indices(name: str, tensor: Tensor, shape: tuple[int, ...] | None, source_name: str, source: Tensor) -> None:
+    """A shape of None allows any."""
     if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(tensor, 'dtype', type(tensor))}")
     _check_device(name, tensor, source_name, source)
-    check_shape(name, tensor, shape, source_name, source)
+    if shape is not None:
+        check_shape(name, tensor, shape, source_name, source)
 
 
 def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], source_name: str, source: Tensor) -> None:

@@ -27,17 +27,19 @@ using OptionalTensor = std::optional<Tensor>;
 constexpr auto kScalarType = c10::CppTypeToScalarType<ScalarAmong<c10::Half, c10::BFloat16>>::value;
 constexpr auto kRealType = c10::CppTypeToScalarType<Real>::value;
 
-// A contiguous, unfilled tensor of the same shape. On the CPU, first touching a large one's pages would take longer
-// than most kernels do, so it asks for huge pages. Blocks this large come straight from the kernel.
-inline Tensor new_like(const Tensor& like) {
+// A contiguous, unfilled tensor of the same type and device. On the CPU, first touching a large one's pages would take
+// longer than most kernels do, so it asks for huge pages. Blocks this large come straight from the kernel.
+inline Tensor new_shaped(const Tensor& like, at::IntArrayRef shape) {
   constexpr uintptr_t kHugePage = 2 << 20;
-  Tensor result = like.new_empty(like.sizes());
+  Tensor result = like.new_empty(shape);
   if (result.is_cpu() && result.nbytes() >= 16 * kHugePage) {
     const auto begin = reinterpret_cast<uintptr_t>(result.data_ptr()), first = round_up(begin, kHugePage);
     madvise(reinterpret_cast<void*>(first), (begin + result.nbytes() - first) / kHugePage * kHugePage, MADV_HUGEPAGE);
   }
   return result;
 }
+
+inline Tensor new_like(const Tensor& like) { return new_shaped(like, like.sizes()); }
 
 // Selects a tensor's device and stream, and keeps alive what the kernels of one call read.
 class Call final : public Context {
