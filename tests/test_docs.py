@@ -5,7 +5,9 @@ import re
 import pytest
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/transducer-loss.md", "docs/monotonic-attention.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/transducer-loss.md", "docs/monotonic-attention.md", "docs/embedding-bag.md"]
+)
 def test_examples_run(page, pytestconfig):
     examples = re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / page).read_text("utf-8"), re.DOTALL)
     assert examples

@@ -4,6 +4,7 @@ import argparse
 import itertools
 from pathlib import Path
 
+import embedding_bag
 import monotonic
 import torch
 import transducer
@@ -17,6 +18,9 @@ TABLES = {
     "monotonic_alignment": lambda device, _: monotonic.alignment_cases(device),
     "lookback_attention": lambda device, _: monotonic.attention_cases(device, None),
     "chunkwise_attention": lambda device, _: monotonic.attention_cases(device, 4),
+    "embedding_bag": lambda device, _: embedding_bag.tuned_cases(device, "uniform"),
+    "embedding_bag_zipf": lambda device, _: embedding_bag.tuned_cases(device, "Zipf"),
+    "embedding_bag_untuned": lambda device, _: embedding_bag.untuned_cases(device),
 }
 
 

@@ -1,5 +1,6 @@
 """Runs every CUDA kernel under NVIDIA's compute-sanitizer. As a program, this file is the workload."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import torch
 
 from seqtrain import ops
 from tests.ops.comparison import DTYPES, result_and_gradients
+from tests.ops.embedding_bag.cases import POOLINGS, problem
 from tests.ops.rnnt.cases import TDT, joint_case, logit_case
 
 MODULE = "tests.ops.test_sanitizer"
@@ -37,7 +39,7 @@ def test_kernels_are_clean(tool, pytestconfig):
 
 def differentiate(op, inputs, *others, **options):
     results = result_and_gradients(lambda *x: op(*x, *others, **options).sum(), inputs, torch.ones(()))
-    assert all(result.isfinite().all() for result in results)
+    assert all(result.to_dense().isfinite().all() for result in results)
 
 
 def run_transducer_kernels(dtype):
@@ -64,10 +66,21 @@ def run_monotonic_kernels(dtype):
             differentiate(ops.monotonic_soft_attention, inputs, lengths, chunk_size=chunk_size)
 
 
+def run_embedding_bag_kernels(dtype):
+    for sizes, dim, options in [([3, 0, 700, 17], 264, {"spare": 40}), ((9, 5), 7, {"padding_idx": 1})]:
+        for pooling in POOLINGS:
+            case = problem("cuda", sizes, 300, dim, pooling, dtype, skew=9, **options)
+            differentiate(case.bind(ops.embedding_bag), case.leaves)
+        case = problem("cuda", sizes, 300, dim, dtype=dtype, skew=9, scale_grad_by_freq=True, **options)
+        differentiate(case.bind(ops.embedding_bag, sparse=True), case.leaves)
+        differentiate(functools.partial(case.bind(ops.embedding_bag), case.table), [case.weights])
+
+
 def run_every_kernel():
     for dtype in DTYPES:
         run_transducer_kernels(dtype)
         run_monotonic_kernels(dtype)
+        run_embedding_bag_kernels(dtype)
     # Enough tiles that each persistent block takes several.
     case = joint_case("cuda", [70, 60], [40, 33], 1100, 128, torch.bfloat16)
     differentiate(ops.rnnt_joint_loss, case[:4], *case[4:])
