@@ -106,7 +106,8 @@ ARGUMENTS = {"input": torch.tensor([0, 1, 2]), "weight": torch.zeros(4, 2), "off
     [
         ({"weight": torch.zeros(4)}, r"weight must be \(rows, dim\), got shape \(4,\)"),
         ({"weight": torch.zeros(4, 2, dtype=torch.int64)}, "weight must be float32"),
-        ({"weight": torch.zeros(()).expand(2**31, 2)}, "at most 2000000000 indices, bags, rows and columns"),
+        ({"weight": torch.zeros(()).expand(2**31, 2)}, "at most 2000000000 indices, bags and rows"),
+        ({"weight": torch.zeros(()).expand(4, 2**28)}, "weight may have at most 200000000 columns"),
         ({"input": torch.zeros(3)}, "input must be an int32 or int64 tensor, got torch.float32"),
         ({"input": [0, 1, 2]}, "input must be an int32 or int64 tensor"),
         ({"input": torch.tensor([[0, 1]])}, r"input must be 2-D without offsets.*got shape \(1, 2\) with offsets"),

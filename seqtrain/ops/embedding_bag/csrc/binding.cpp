@@ -15,9 +15,9 @@ enum Mode : int64_t { kSum, kMean, kMax };
 Lookups describe(Call& call, const Tensor& input, const OptionalTensor& offsets, const OptionalTensor& weights,
                  int64_t rows, int64_t dim, int64_t mode, bool include_last_offset, int64_t padding_row) {
   const int64_t bags = offsets ? offsets->numel() - include_last_offset : input.size(0);
-  TORCH_CHECK_VALUE(std::max({input.numel(), bags, rows, dim}) <= kLargestCount, "embedding_bag takes at most ",
-                    kLargestCount, " indices, bags, rows and columns, got ", input.numel(), ", ", bags, ", ", rows,
-                    " and ", dim);
+  TORCH_CHECK_VALUE(std::max({input.numel(), bags, rows}) <= kLargestCount, "embedding_bag takes at most ",
+                    kLargestCount, " indices, bags and rows, got ", input.numel(), ", ", bags, " and ", rows);
+  TORCH_CHECK_VALUE(dim <= kLargestDim, "weight may have at most ", kLargestDim, " columns, got ", dim);
   return {.indices = call.indices(input),
           .offsets = offsets ? call.indices(*offsets) : Indices{},
           .weights = weights ? call.dense(*weights) : nullptr,

@@ -16,6 +16,8 @@ namespace seqtrain::embedding_bag {
 
 // Lookups, bags and rows are counted in ints, with room to run a little past the end. Addresses take 64 bits.
 constexpr int64_t kLargestCount = 2'000'000'000;
+// So that a row's size in bytes takes 32 bits.
+constexpr int64_t kLargestDim = 200'000'000;
 constexpr int kNone = -1;
 
 struct Lookups {

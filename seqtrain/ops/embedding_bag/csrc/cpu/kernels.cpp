@@ -2,46 +2,30 @@
 // so that each fresh page is filled while it is in the cache. No total depends on the number of threads.
 #include "../kernels.h"
 
-#include "cpu/rows.h"
 #include "terms.h"
+#include "vectors.h"
 
 namespace seqtrain::embedding_bag {
 namespace {
 
 // A task covers about this much of the totals and sources together: a few huge pages.
 constexpr int64_t kTaskBytes = 8 << 20;
-// Sources are scattered, so each is asked for while about this much of the earlier ones is still to be read.
-constexpr int kPrefetchBytes = 4096, kFurthestPrefetch = 32, kCacheLine = 64;
-// Longer sums are made of blocks, or their rounding error would grow with their length.
-constexpr int kBlockTerms = 1024;
+// A sum walks a block of terms once for each tile of columns, which it holds in registers. Adding up blocks also keeps
+// a long sum's rounding error small.
+constexpr int kBlockTerms = 256, kTileVectors = 8;
+// Sources are scattered, so each is asked for this many terms early.
+constexpr int kPrefetchTerms = 32;
 
-SEQTRAIN_INLINE void add_scaled(Real* total, const Real* row, Real coefficient, int dim) {
-  for_each_vector(dim, [&](int j, int count) {
-    at::vec::fmadd(Vector(coefficient), Vector::loadu(row + j, count), Vector::loadu(total + j)).store(total + j);
-  });
-}
-
-SEQTRAIN_INLINE Real dot(const Real* a, const Real* b, int dim) {
-  Vector sums(0);
-  for_each_vector(dim, [&](int j, int count) {
-    sums = at::vec::fmadd(load_padded(a + j, count, 0), load_padded(b + j, count, 0), sums);
-  });
-  return fold_lanes(sums, std::plus<Real>());
+SEQTRAIN_INLINE void prefetch(const Scalar* elements, int count) {
+  constexpr int kCacheLine = 64 / sizeof(Scalar);
+  for (int offset = 0; offset < count; offset += kCacheLine) __builtin_prefetch(elements + offset);
 }
 
 // One thread's walk through consecutive segments.
-template <Combine kCombine>
+template <Combine kCombine, bool kDots>
 class Reducer {
  public:
-  explicit Reducer(const Reduction& job)
-      : job_(job),
-        dim_(job.dim),
-        prefetched_bytes_(lesser<int64_t>(dim_ * sizeof(Scalar), kPrefetchBytes)),
-        lead_(lesser(kPrefetchBytes / prefetched_bytes_, kFurthestPrefetch)),
-        source_(dim_),
-        partner_(dim_),
-        total_(round_up(dim_, Vector::size())),
-        earlier_blocks_(total_.size()) {}
+  explicit Reducer(const Reduction& job) : job_(job), dim_(job.dim), total_(round_up(dim_, kLanes)), values_(total_) {}
 
   void run(int first_segment, int last_segment) {
     const Terms& terms = job_.terms;
@@ -49,96 +33,133 @@ class Reducer {
       const int begin = end;
       while (end < terms.count && terms.data[end].segment == segment) ++end;
       if constexpr (kCombine == Combine::max) std::fill_n(winners(segment), dim_, kNone);
-      if (begin < end) reduce_segment(segment, begin, end);
-      if (!job_.totals) continue;
-      Scalar* destination = static_cast<Scalar*>(job_.totals) + int64_t(segment) * dim_;
-      if (begin < end) {
-        at::vec::convert(total_.data(), destination, dim_);
+      Scalar* destination = job_.totals ? static_cast<Scalar*>(job_.totals) + int64_t(segment) * dim_ : nullptr;
+      if (begin == end) {
+        if (destination) std::memset(destination, 0, dim_ * sizeof(Scalar));
+      } else if constexpr (kCombine == Combine::sum) {
+        sum(segment, begin, end, destination);
       } else {
-        std::memset(destination, 0, dim_ * sizeof(Scalar));
+        select(begin, end, destination);
       }
     }
   }
 
  private:
+  struct Block {
+    int begin, end;
+    bool is_first;
+    const Scalar* partner;
+    Scalar* destination;  // null unless this is the segment's last block
+  };
+
   const Scalar* row(const void* array, int64_t index) const { return static_cast<const Scalar*>(array) + index * dim_; }
   int* winners(int bag) const { return job_.winners + int64_t(bag) * dim_; }
 
-  SEQTRAIN_INLINE void prefetch(const Scalar* row) const {
-    const char* bytes = reinterpret_cast<const char*>(row);
-    for (int offset = 0; offset < prefetched_bytes_; offset += kCacheLine) __builtin_prefetch(bytes + offset);
-  }
-
-  SEQTRAIN_INLINE void prefetch_for(int index) const {
-    if (index >= job_.terms.count) return;
-    const Term& term = job_.terms.data[index];
+  SEQTRAIN_INLINE void prefetch_after(int index, int column, int count) const {
+    const Term& term = job_.terms.data[lesser(index + kPrefetchTerms, job_.terms.count - 1)];
     if (term.source == kNone) return;
-    prefetch(row(job_.sources, term.source));
-    if (!job_.partners) return;
-    if (term.segment != job_.terms.data[index - 1].segment) prefetch(row(job_.partners, job_.terms.id(term.segment)));
-    __builtin_prefetch(static_cast<Scalar*>(job_.d_weights) + term.position, 1);
-  }
-
-  SEQTRAIN_INLINE void reduce_segment(int segment, int begin, int end) {
-    const Real* partner = job_.partners ? partner_.read(row(job_.partners, job_.terms.id(segment))) : nullptr;
-    if (kCombine == Combine::max || end - begin <= kBlockTerms) return reduce_block(begin, end, partner);
-    std::ranges::fill(earlier_blocks_, 0);
-    for (; begin < end; begin += kBlockTerms) {
-      reduce_block(begin, lesser(begin + kBlockTerms, end), partner);
-      add_scaled(earlier_blocks_.data(), total_.data(), 1, dim_);
+    prefetch(row(job_.sources, term.source) + column, count);
+    if constexpr (kDots) {
+      prefetch(row(job_.partners, job_.terms.id(term.segment)) + column, count);
+      __builtin_prefetch(static_cast<Scalar*>(job_.d_weights) + term.position, 1);
     }
-    total_.swap(earlier_blocks_);
   }
 
-  SEQTRAIN_INLINE void reduce_block(int begin, int end, const Real* partner) {
+  SEQTRAIN_INLINE void sum(int segment, int begin, int end, Scalar* destination) {
+    const Scalar* partner = kDots ? row(job_.partners, job_.terms.id(segment)) : nullptr;
+    for (int first = begin; first < end; first += kBlockTerms) {
+      const int last = lesser(first + kBlockTerms, end);
+      const Block block{first, last, first == begin, partner, last == end ? destination : nullptr};
+      for (int column = 0; column < dim_; column += kTileVectors * kLanes) sum_tile<kTileVectors>(block, column);
+      if constexpr (kDots) store_d_weights(block);
+    }
+  }
+
+  template <int kVectors>
+  SEQTRAIN_INLINE void sum_tile(const Block& block, int column) {
+    if constexpr (kVectors > 1) {
+      if (dim_ - column <= (kVectors - 1) * kLanes) return sum_tile<kVectors - 1>(block, column);
+    }
+    const int last_count = lesser(dim_ - column - (kVectors - 1) * kLanes, kLanes);
+    const auto count = [&](int v) { return v < kVectors - 1 ? kLanes : last_count; };
+    Vector totals[kVectors], partner[kVectors];
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      totals[v] = Vector(0);
+      if constexpr (kDots) partner[v] = load_reals(block.partner + column + v * kLanes, count(v));
+    }
+    for (int index = block.begin; index < block.end; ++index) {
+      prefetch_after(index, column, kVectors * kLanes);
+      const Term& term = job_.terms.data[index];
+      if (term.source == kNone) continue;
+      const Scalar* source = row(job_.sources, term.source) + column;
+      const Vector coefficient(term.coefficient);
+      Vector dot = kDots && column > 0 ? dots_[index - block.begin] : Vector(0);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        const Vector values = load_reals(source + v * kLanes, count(v));
+        totals[v] = at::vec::fmadd(coefficient, values, totals[v]);
+        if constexpr (kDots) dot = at::vec::fmadd(values, partner[v], dot);
+      }
+      if constexpr (kDots) dots_[index - block.begin] = dot;
+    }
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      Real* earlier = total_.data() + column + v * kLanes;
+      const Vector total = block.is_first ? totals[v] : totals[v] + Vector::loadu(earlier);
+      block.destination ? store_reals(block.destination + column + v * kLanes, total, count(v)) : total.store(earlier);
+    }
+  }
+
+  SEQTRAIN_INLINE void store_d_weights(const Block& block) const {
+    const Real* shares = job_.terms.shares;
+    for (int index = block.begin; index < block.end; ++index) {
+      const Term& term = job_.terms.data[index];
+      const Real dot = term.source == kNone ? 0 : fold_lanes(dots_[index - block.begin], std::plus<Real>());
+      static_cast<Scalar*>(job_.d_weights)[term.position] = shares ? dot * shares[term.position] : dot;
+    }
+  }
+
+  // A maximum or its gradient. The compiler vectorises the loops over columns.
+  void select(int begin, int end, Scalar* destination) {
     std::ranges::fill(total_, 0);
     for (int index = begin; index < end; ++index) {
-      prefetch_for(index + lead_);
+      prefetch_after(index, 0, lesser(dim_, kTileVectors * kLanes));
       const Term term = job_.terms.data[index];
-      if (term.source == kNone) {
-        if (partner) store_d_weight(term, 0);
-        continue;
-      }
-      const Real* values = source_.read(row(job_.sources, term.source));
-      if (job_.totals) take(term, values);
-      if (partner) store_d_weight(term, dot(values, partner, dim_));
+      if (term.source == kNone) continue;
+      const Scalar* source = row(job_.sources, term.source);
+      for_each_vector(dim_, [&](int j, int count) { load_reals(source + j, count).store(&values_[j]); });
+      int* winner = winners(kCombine == Combine::max ? term.segment : term.source);
+      take_winners(term.position, dim_, values_.data(), total_.data(), winner);
     }
+    for_each_vector(dim_, [&](int j, int count) { store_reals(destination + j, Vector::loadu(&total_[j]), count); });
   }
 
-  SEQTRAIN_INLINE void take(const Term& term, const Real* __restrict values) {
-    Real* __restrict total = total_.data();
-    const int dim = dim_;
-    if constexpr (kCombine == Combine::sum) {
-      add_scaled(total, values, term.coefficient, dim);
-    } else if constexpr (kCombine == Combine::max) {
-      int* __restrict winner = winners(term.segment);
-      for (int j = 0; j < dim; ++j) {
-        const bool wins = (winner[j] == kNone) | beats(values[j], total[j]);
-        total[j] = wins ? values[j] : total[j];
-        winner[j] = wins ? term.position : winner[j];
+  static void take_winners(int position, int dim, const Real* __restrict values, Real* __restrict total,
+                           int* __restrict winner) {
+    for (int j = 0; j < dim; ++j) {
+      const Real value = values[j], so_far = total[j];
+      if constexpr (kCombine == Combine::max) {
+        const bool wins = (winner[j] == kNone) | beats(value, so_far);
+        total[j] = wins ? value : so_far;
+        winner[j] = wins ? position : winner[j];
+      } else {
+        total[j] = so_far + (winner[j] == position ? value : 0);
       }
-    } else {
-      const int* __restrict winner = winners(term.source);
-      for (int j = 0; j < dim; ++j) total[j] += winner[j] == term.position ? values[j] : 0;
     }
-  }
-
-  void store_d_weight(const Term& term, Real product) const {
-    const Real* shares = job_.terms.shares;
-    static_cast<Scalar*>(job_.d_weights)[term.position] = shares ? product * shares[term.position] : product;
   }
 
   const Reduction job_;
-  const int dim_, prefetched_bytes_, lead_;
-  RowBuffer source_, partner_;
-  std::vector<Real> total_, earlier_blocks_;  // in whole vectors
+  const int dim_;
+  std::vector<Real> total_, values_;  // in whole vectors
+  Vector dots_[kDots ? kBlockTerms : 1];
 };
 
-template <Combine kCombine>
+template <Combine kCombine, bool kDots = false>
 void reduce_in_tasks(const Reduction& job) {
   const Terms& terms = job.terms;
   // Each term reads a row, and each segment writes one.
-  const int64_t rows = int64_t(terms.count) + terms.segments, elements = rows * round_up(job.dim, Vector::size());
+  const int64_t rows = int64_t(terms.count) + terms.segments, elements = rows * round_up(job.dim, kLanes);
   const int64_t to_share = lesser<int64_t>(4 * at::get_num_threads(), ceil_div(elements, kThreadGrain));
   const int64_t tasks = greater<int64_t>(to_share, ceil_div(elements * sizeof(Scalar), kTaskBytes));
   const auto first_segment = [&, task_rows = ceil_div(rows, tasks)](int64_t task) {
@@ -146,16 +167,16 @@ void reduce_in_tasks(const Reduction& job) {
                        [&](int segment) { return int64_t(segment) + start_of(terms, segment) >= task * task_rows; });
   };
   take_in_turn(tasks, elements,
-               [&](int64_t task) { Reducer<kCombine>(job).run(first_segment(task), first_segment(task + 1)); });
+               [&](int64_t task) { Reducer<kCombine, kDots>(job).run(first_segment(task), first_segment(task + 1)); });
 }
 
 }  // namespace
 
 void reduce(Context&, const Reduction& job) {
-  if (job.combine == Combine::sum) reduce_in_tasks<Combine::sum>(job);
-  if (job.combine == Combine::max) reduce_in_tasks<Combine::max>(job);
-  if (job.combine == Combine::sum_of_won) reduce_in_tasks<Combine::sum_of_won>(job);
-  if (!job.d_weights) return;
+  if (job.combine == Combine::max) return reduce_in_tasks<Combine::max>(job);
+  if (job.combine == Combine::sum_of_won) return reduce_in_tasks<Combine::sum_of_won>(job);
+  if (!job.d_weights) return reduce_in_tasks<Combine::sum>(job);
+  reduce_in_tasks<Combine::sum, true>(job);
   for (int index = start_of(job.terms, job.terms.segments); index < job.terms.count; ++index) {
     static_cast<Scalar*>(job.d_weights)[job.terms.data[index].position] = 0;
   }

@@ -25,8 +25,9 @@ void check_offsets(const Lookups& lookups) {
   }
 }
 
+// Takes copies, which the compiler need not read again after each store.
 template <bool kByRow>
-void list_bag(const Lookups& lookups, int bag, const Terms& terms) {
+void list_bag(const Lookups lookups, int bag, const Terms terms) {
   const int begin = lookups.start(bag), end = lookups.start(bag + 1);
   int size = 0;
   for (int position = begin; position < end; ++position) {

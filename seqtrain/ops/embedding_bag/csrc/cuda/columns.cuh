@@ -22,7 +22,14 @@ class Columns {
       : dim_(dim), first_(slice * lanes * kVector + lane * (kAligned ? kVector : 1)), step_(kAligned ? 1 : lanes) {}
 
   __device__ __forceinline__ bool has(int j) const { return first_ + (kAligned ? 0 : j * step_) < dim_; }
-  __device__ __forceinline__ int64_t at(int row, int j) const { return int64_t(row) * dim_ + first_ + j * step_; }
+
+  // Column j of a row. With unsigned factors in bytes, the row's address is one multiply-add.
+  template <typename T>
+  __device__ __forceinline__ T* at(T* array, int row, int j) const {
+    using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+    const uint64_t offset = uint64_t(unsigned(row)) * (unsigned(dim_) * unsigned(sizeof(T)));
+    return reinterpret_cast<T*>(reinterpret_cast<Byte*>(array + first_) + offset) + j * step_;
+  }
 
   // Zeros unless `wanted`, and past the row's end. What is read only once (kOnce) is the first to leave the cache.
   template <bool kOnce>
@@ -30,14 +37,14 @@ class Columns {
     const Scalar* elements = static_cast<const Scalar*>(array);
     Values values{};
     if constexpr (kAligned) {
-      const auto* vector = reinterpret_cast<const uint4*>(elements + at(row, 0));
+      const auto* vector = reinterpret_cast<const uint4*>(at(elements, row, 0));
       uint4 bits{};
       if (wanted && has(0)) bits = kOnce ? __ldcs(vector) : *vector;
       memcpy(&values, &bits, sizeof(bits));
     } else {
 #pragma unroll
       for (int j = 0; j < kVector; ++j) {
-        if (wanted && has(j)) values.elements[j] = elements[at(row, j)];
+        if (wanted && has(j)) values.elements[j] = *at(elements, row, j);
       }
     }
     return values;
@@ -51,9 +58,9 @@ class Columns {
       const Values values = Values::from(value);
       uint4 bits;
       memcpy(&bits, &values, sizeof(bits));
-      if (has(0)) __stcs(reinterpret_cast<uint4*>(elements + at(row, 0)), bits);
+      if (has(0)) __stcs(reinterpret_cast<uint4*>(at(elements, row, 0)), bits);
     } else {
-      for_each([&](int j) { elements[at(row, j)] = Scalar(value(j)); });
+      for_each([&](int j) { *at(elements, row, j) = Scalar(value(j)); });
     }
   }
 
@@ -70,11 +77,24 @@ class Columns {
   int dim_, first_, step_;
 };
 
+// Without a branch, around which the compiler would copy the values.
+template <typename Values>
+__device__ __forceinline__ void replace_if(bool condition, Values& values, const Values& others) {
+  constexpr int kWords = sizeof(Values) / sizeof(float);
+  float words[kWords], other_words[kWords];
+  memcpy(words, &values, sizeof(Values));
+  memcpy(other_words, &others, sizeof(Values));
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) words[i] = select(condition, other_words[i], words[i]);
+  memcpy(&values, words, sizeof(Values));
+}
+
 // One column's total over some of a segment's terms.
 struct Sum {
   Real value;
 
   __device__ __forceinline__ static Sum empty() { return {0}; }
+  __device__ __forceinline__ void clear_if(bool condition) { value = select(condition, Real(0), value); }
   __device__ __forceinline__ void merge(Sum other) { value += other.value; }
 };
 
@@ -83,6 +103,7 @@ struct Maximum {
   int winner;
 
   __device__ __forceinline__ static Maximum empty() { return {0, kNone}; }
+  __device__ __forceinline__ void clear_if(bool condition) { *this = condition ? empty() : *this; }
 
   // For a candidate that comes after all those seen.
   __device__ __forceinline__ void follow_with(Maximum later) {

@@ -11,9 +11,9 @@
 namespace seqtrain::embedding_bag {
 namespace {
 
-// Sets the limit on registers: 64 for the usual sums.
+// Sets the limit on registers: 64 for the usual sum, 80 with dot products, and otherwise 128.
 constexpr int resident_blocks(Combine combine, bool dots, bool aligned) {
-  return aligned && combine == Combine::sum ? (dots && kHalfPrecision ? 3 : 4) : 2;
+  return aligned && combine == Combine::sum ? (dots ? 3 : 4) : 2;
 }
 constexpr int kMergingBlocksPerMultiprocessor = 4;
 constexpr int kZeroedBytesPerWarp = 16384;
@@ -48,22 +48,28 @@ struct OpenSegment {
   int segment;
   Total<kCombine> totals[kVector];
 
-  __device__ __forceinline__ void open(int next) {
-    segment = next;
+  __device__ __forceinline__ explicit OpenSegment(int first) : segment(first) {
 #pragma unroll
     for (int j = 0; j < kVector; ++j) totals[j] = Total<kCombine>::empty();
+  }
+
+  // Without a branch, around which the compiler would copy every total.
+  __device__ __forceinline__ void move_to(int next) {
+#pragma unroll
+    for (int j = 0; j < kVector; ++j) totals[j].clear_if(next != segment);
+    segment = next;
   }
 
   __device__ __forceinline__ void close(const Reduction& job, const Plan& plan, const Columns<kAligned>& columns,
                                         int chunk, int cut_segment) const {
     if (segment == job.terms.segments || !job.totals) return;
     if (segment == cut_segment) {
-      columns.for_each([&](int j) { static_cast<Total<kCombine>*>(plan.pieces)[columns.at(chunk, j)] = totals[j]; });
+      columns.for_each([&](int j) { *columns.at(static_cast<Total<kCombine>*>(plan.pieces), chunk, j) = totals[j]; });
       return;
     }
     columns.store(job.totals, segment, [&](int j) { return totals[j].value; });
     if constexpr (kCombine == Combine::max) {
-      columns.for_each([&](int j) { job.winners[columns.at(segment, j)] = totals[j].winner; });
+      columns.for_each([&](int j) { *columns.at(job.winners, segment, j) = totals[j].winner; });
     }
   }
 };
@@ -87,14 +93,14 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kCombine, kDots, kAl
   const int edge = plan.chunk_start(terms, chunk + lane % 2), begin = of_term(edge, 0), end = of_term(edge, 1);
   const auto fetch = [&](int i) { return i < end ? terms.data[i] : Term{terms.segments, kNone, kNone, 0}; };
 
-  OpenSegment<kCombine, kAligned> current;
-  current.open(terms.segments);
+  OpenSegment<kCombine, kAligned> current(terms.segments);
   Values partner{};
   int index = begin + lane % kBatch;
   Term next = fetch(index);
   // A group that has finished goes on with terms that do nothing, as the shuffles need the whole warp.
   while (__any_sync(kAllLanes, index < end)) {
     const Term own = next;
+    const int own_partner = kDots && own.segment != terms.segments ? int(terms.id(own.segment)) : kNone;
     next = fetch(index += kBatch);
 
     // All of the batch's loads come before its first use.
@@ -107,13 +113,14 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kCombine, kDots, kAl
       segments[k] = of_term(own.segment, k);
       values[k] = columns.template load<false>(job.sources, source, source != kNone);
       if constexpr (kDots) {
-        const bool opens = segments[k] != (k ? segments[k - 1] : current.segment) && segments[k] != terms.segments;
-        partners[k] = columns.template load<true>(job.partners, opens ? terms.id(segments[k]) : 0, opens);
+        const int row = of_term(own_partner, k);
+        const bool opens = segments[k] != (k ? segments[k - 1] : current.segment);
+        partners[k] = columns.template load<true>(job.partners, row, opens && row != kNone);
       }
       if constexpr (kCombine == Combine::sum_of_won) {
         const int position = of_term(own.position, k);
         columns.for_each(
-            [&](int j) { won[k] |= (source != kNone && job.winners[columns.at(source, j)] == position) << j; });
+            [&](int j) { won[k] |= (source != kNone && *columns.at(job.winners, source, j) == position) << j; });
       }
     }
 
@@ -122,11 +129,10 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kCombine, kDots, kAl
     for (int k = 0; k < kBatch; ++k) {
       const Real coefficient = of_term(own.coefficient, k);
       const int candidate = kCombine == Combine::max ? of_term(own.source == kNone ? kNone : own.position, k) : kNone;
-      if (segments[k] != current.segment) {
-        current.close(job, plan, columns, chunk, cut_segment);
-        current.open(segments[k]);
-        if constexpr (kDots) partner = partners[k];
-      }
+      const bool opens = segments[k] != current.segment;
+      if (opens) current.close(job, plan, columns, chunk, cut_segment);
+      if constexpr (kDots) replace_if(opens, partner, partners[k]);
+      current.move_to(segments[k]);
 #pragma unroll
       for (int j = 0; j < kVector; ++j) {
         if constexpr (kCombine == Combine::sum) {
@@ -182,7 +188,7 @@ __device__ __forceinline__ void zero_empty_segments(const Reduction& job, int fi
     for (int slice = 0; slice < slices; ++slice) {
       const Columns<kAligned> columns(job.dim, slice, kWarp, lane);
       columns.store(job.totals, segment, [](int) { return Real(0); });
-      if (job.combine == Combine::max) columns.for_each([&](int j) { job.winners[columns.at(segment, j)] = kNone; });
+      if (job.combine == Combine::max) columns.for_each([&](int j) { *columns.at(job.winners, segment, j) = kNone; });
     }
   }
 }
