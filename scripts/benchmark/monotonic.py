@@ -72,5 +72,9 @@ def attention_cases(device: torch.device, chunk_size: int | None) -> Iterator[Ca
         peers: dict[str, Callable[..., Tensor]] = {"Cumsum formula": formula}
         if device.type == "cuda":
             peers = {"Compiled cumsum formula": torch.compile(formula, dynamic=False)}
-        inputs = [monotonic_alignment(_probabilities(shape, device)), torch.randn(shape, device=device)]
-        yield _case(functools.partial(monotonic_soft_attention, chunk_size=chunk_size), peers, inputs)
+        p_choose = _probabilities(shape, device)
+        inputs = [monotonic_alignment(p_choose), torch.randn(shape, device=device)]
+        case = _case(functools.partial(monotonic_soft_attention, chunk_size=chunk_size), peers, inputs)
+        if device.type == "cpu":
+            case.peers["PyTorch alignment loop"] = _case(alignment_loop, {}, [p_choose]).ours
+        yield case

@@ -44,7 +44,7 @@ def define_op(
 def _is_watched(tensor: torch.Tensor) -> bool:
     return (
         torch.compiler.is_compiling()
-        or type(tensor) is not torch.Tensor
+        or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
         or tensor.is_meta
         or is_in_torch_dispatch_mode()
         or torch._C._are_functorch_transforms_active()

@@ -62,7 +62,6 @@ def _unnest(input: Any, offsets: Tensor | None, weights: Tensor | None) -> tuple
     return input.values(), input.offsets(), None if weights is None else weights.values()
 
 
-# The indices come first because `define_op` takes a Parameter there for a tensor subclass, and goes the long way.
 def _embedding_bag(
     input: Tensor,
     table: Tensor,

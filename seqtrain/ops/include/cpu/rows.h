@@ -38,9 +38,11 @@ SEQTRAIN_INLINE void for_each_vector(int size, Body body) {
   if (offset < size) body(offset, size - offset);
 }
 
+SEQTRAIN_INLINE Vector first_lanes(int count) { return Vector::arange(0, 1) < Vector(count); }
+
 SEQTRAIN_INLINE Vector load_padded(const Real* source, int count, Real padding) {
   if (count == Vector::size()) return Vector::loadu(source);
-  return Vector::blendv(Vector(padding), Vector::loadu(source, count), Vector::arange(0, 1) < Vector(count));
+  return Vector::blendv(Vector(padding), Vector::loadu(source, count), first_lanes(count));
 }
 
 // at::vec::vec_reduce_all is no faster, and its header adds seconds to a build.
@@ -55,10 +57,22 @@ SEQTRAIN_INLINE Real fold_lanes(const Vector& vector, Combine combine) {
 }
 
 // For x <= 0. Tiny results become zero, because subnormal numbers slow down whatever reads them.
-SEQTRAIN_INLINE Vector flushed_exp(const Vector& x) {
-  const Vector floor(sizeof(Real) == 4 ? -50 : -500);
-  const Vector result = at::vec::clamp_min(x, floor).exp_u20() & (x >= floor);
-  return result | x.isnan();  // all bits set is a NaN
+template <typename T>
+SEQTRAIN_INLINE at::vec::Vectorized<T> flushed_exp(const at::vec::Vectorized<T>& x) {
+  using Values = at::vec::Vectorized<T>;
+  if constexpr (std::is_same_v<T, double>) {
+    return Values::blendv(x.exp(), Values(0), x < Values(-500));
+  } else {
+    // e^x = 2^n * e^r, in half the steps of at::vec's. Adding `kRounder` leaves n's exponent bits in the lowest places.
+    constexpr float kRounder = 0x1.8p23f + 127;
+    const Values rounded = at::vec::fmadd(x, Values(kLog2OfE), Values(kRounder));
+    const Values r = at::vec::fmadd(rounded - Values(kRounder), Values(-0.69314718f), x);
+    Values series(0.00829031476f);  // a minimax fit, good to 1e-7
+    for (const float coefficient : {0.0418979311f, 0.166676362f, 0.499991495f, 0.999999707f, 1.0f})
+      series = at::vec::fmadd(series, r, Values(coefficient));
+    const auto power = at::vec::cast<int32_t>(rounded) << at::vec::Vectorized<int32_t>(23);
+    return Values::blendv(series * at::vec::cast<float>(power), Values(0), x < Values(-50));
+  }
 }
 
 inline ExpSum<Real> exp_sum(const Real* row, int size) {

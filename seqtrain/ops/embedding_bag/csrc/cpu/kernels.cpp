@@ -2,8 +2,8 @@
 // so that each fresh page is filled while it is in the cache. No total depends on the number of threads.
 #include "../kernels.h"
 
+#include "cpu/vectors.h"
 #include "terms.h"
-#include "vectors.h"
 
 namespace seqtrain::embedding_bag {
 namespace {

@@ -1,12 +1,12 @@
-// The maths of kernels.h. Threads share out items for the alignment, whose rows are serial, and rows for the soft
-// attention. Everything is vectorised along the row, the recurrences included.
+// The maths of kernels.h. Threads share out items for the alignment, whose rows are serial, and each scans along its
+// row a vector at a time. The soft attention's rows are independent, so there each lane takes a row.
 #include "../kernels.h"
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
 
-#include "vector_scan.h"
+#include "row_group.h"
 
 namespace seqtrain::monotonic {
 namespace {
@@ -70,115 +70,103 @@ SEQTRAIN_INLINE Vector reach(Rightward& passing, const Vector& p, const Vector& 
   return passing(keep, keep * previous).before + previous;
 }
 
-Vector shift_of(const Vector& peak) { return Vector::blendv(peak, Vector(0), peak == Vector(-kInfinity)); }
-Vector inverses_of(const Vector& sum) { return Vector::blendv(Vector(1) / sum, Vector(0), sum == Vector(0)); }
+SEQTRAIN_INLINE Vector shift_of(const Vector& peak) {
+  return Vector::blendv(peak, Vector(0), peak == Vector(-kInfinity));
+}
 
-// One row under infinite lookback. Positions past the row's end have no share, and so change nothing.
-class Lookback {
- public:
-  explicit Lookback(int sources) : share_(sources + kLanes), rest_(sources + kLanes) {}
+// A softmax's sum is at least 1, unless its window is empty and every term is 0.
+SEQTRAIN_INLINE Vector inverse_of_sum(const Vector& sum) { return Vector(1) / at::vec::clamp_min(sum, Vector(1)); }
 
-  // `gradient` and `d_alpha` are null in the forward pass.
-  void attend(const Real* alpha, const Real* energy, const Real* gradient, int length, Real* result, Real* d_alpha) {
-    RunningMaximum peaks;
-    Rightward sums, means;
-    for_each_vector(length, [&](int j, int count) {
-      const Vector energies = load_padded(energy + j, count, -kInfinity);
-      const Scanned peak = peaks(energies);
-      const Vector shift = shift_of(peak.after), own = flushed_exp(energies - shift),
-                   decay = flushed_exp(peak.before - shift);
-      const Scanned sum = sums(decay, own);
-      const Vector inverse = inverses_of(sum.after), share = own * inverse, rest = decay * sum.before * inverse;
-      share.store(&share_[j]);
-      rest.store(&rest_[j]);
-      if (gradient) means(rest, share * Vector::loadu(gradient + j, count)).after.store(d_alpha + j, count);
-    });
-    Leftward later_sums, later_weighted_sums;
-    for_each_vector_leftward(length, [&](int j, int count) {
-      const Vector share = Vector::loadu(&share_[j]), rest = Vector::loadu(&rest_[j]),
-                   stops = Vector::loadu(alpha + j, count);
-      const Vector later = later_sums(rest, rest * stops).before;
-      if (!gradient) return (share * (later + stops)).store(result + j, count);
-      const Vector mean = Vector::loadu(d_alpha + j, count),
-                   later_weighted = later_weighted_sums(rest, rest * stops * mean).before;
-      energy_gradient(share, stops, Vector::loadu(gradient + j, count), mean, later, later_weighted)
-          .store(result + j, count);
-    });
-  }
+// A RowGroup's arrays. Padding has an energy of -inf and is otherwise zero, and so changes nothing.
+struct Columns {
+  explicit Columns(int sources) : stride(round_up(sources, kLanes)), storage(5 * stride) {}
 
- private:
-  Row share_, rest_;
+  int64_t stride;
+  std::vector<Vector> storage;
+  Vector *alpha = storage.data(), *energy = alpha + stride, *gradient = energy + stride, *result = gradient + stride,
+         *d_alpha = result + stride;
 };
 
-// One row's windows. Each array has a window's width of neutral values at both ends, so that loads need no bounds.
-class Windows {
- public:
-  Windows(int sources, int size) : size_(size), stride_(sources + 2 * size + kLanes), values_(kArrays * stride_) {}
-
-  // `gradient` and `d_alpha` are null in the forward pass.
-  void attend(const Real* alpha, const Real* energy, const Real* gradient, int length, Real* result, Real* d_alpha) {
-    fill(kEnergy, energy, length, -kInfinity);
-    if (gradient) fill(kGradient, gradient, length, 0);
-    for_each_vector(length, [&](int k, int count) {
-      Vector peak(-kInfinity), sum(0), weighted(0);
-      for (int back = 0; back < size_; ++back) peak = at::vec::clamp_min(at(kEnergy, k - back), peak);
-      const Vector shift = shift_of(peak);
-      for (int back = 0; back < size_; ++back) {
-        const Vector term = flushed_exp(at(kEnergy, k - back) - shift);
-        sum = sum + term;
-        if (gradient) weighted = weighted + term * at(kGradient, k - back);
-      }
-      const Vector inverse = inverses_of(sum);
-      shift.store(array(kShift) + k, count);
-      (Vector::loadu(alpha + k, count) * inverse).store(array(kWeight) + k, count);
-      (weighted * inverse).store(array(kMean) + k, count);
-    });
-    fill(kShift, nullptr, length, kInfinity);
-    fill(kWeight, nullptr, length, 0);
-    fill(kMean, nullptr, length, 0);
-    for_each_vector(length, [&](int j, int count) {
-      Vector total(0);
-      for (int ahead = 0; ahead < size_; ++ahead) {
-        const Vector term = at(kWeight, j + ahead) * flushed_exp(at(kEnergy, j) - at(kShift, j + ahead));
-        total = total + (gradient ? term * (at(kGradient, j) - at(kMean, j + ahead)) : term);
-      }
-      total.store(result + j, count);
-    });
-    if (gradient) std::copy_n(array(kMean), length, d_alpha);
+// Keeps each position's share in `result`, and its rest in `energy`, between the two passes.
+template <bool kBackward>
+void look_back(const Columns& columns, int length, auto prefetch) {
+  const auto& [stride, storage, alpha, energy, gradient, result, d_alpha] = columns;
+  Vector peak(-kInfinity), sum(0), mean(0);
+  for (int j = 0; j < length; ++j) {
+    prefetch(j);
+    // One of the old peak and the new energy is the new peak, so only the other needs an exponential.
+    const Vector rises = energy[j] > peak, lower = Vector::blendv(energy[j], peak, rises);
+    peak = at::vec::clamp_min(energy[j], peak);
+    const Vector ratio = flushed_exp(lower - shift_of(peak));
+    const Vector own = Vector::blendv(ratio, Vector(1), rises), earlier = sum * Vector::blendv(Vector(1), ratio, rises);
+    sum = own + earlier;
+    const Vector inverse = inverse_of_sum(sum), share = own * inverse, rest = earlier * inverse;
+    result[j] = share, energy[j] = rest;
+    if (kBackward) d_alpha[j] = mean = at::vec::fmadd(rest, mean, share * gradient[j]);
   }
-
- private:
-  enum Array { kEnergy, kGradient, kShift, kWeight, kMean, kArrays };
-
-  Real* array(Array which) { return values_.data() + which * stride_ + size_; }
-  Vector at(Array which, int position) { return Vector::loadu(array(which) + position); }
-
-  void fill(Array which, const Real* source, int length, Real neutral) {
-    std::fill_n(array(which) - size_, size_, neutral);
-    if (source) std::copy_n(source, length, array(which));
-    std::fill_n(array(which) + length, size_ + kLanes, neutral);
+  Vector later(0), later_weighted(0);
+  for (int j = length - 1; j >= 0; --j) {
+    const Vector share = result[j], rest = energy[j];
+    if (kBackward) {
+      result[j] = energy_gradient(share, alpha[j], gradient[j], d_alpha[j], later, later_weighted);
+      later_weighted = rest * at::vec::fmadd(alpha[j], d_alpha[j], later_weighted);
+    } else {
+      result[j] = share * (later + alpha[j]);
+    }
+    later = rest * (later + alpha[j]);
   }
+}
 
-  int size_;
-  int64_t stride_;
-  Row values_;
-};
+// `terms` has room for a window.
+template <bool kBackward>
+void add_up_windows(const Columns& columns, int length, int chunk_size, Vector* terms, auto prefetch) {
+  const auto& [stride, storage, alpha, energy, gradient, result, d_alpha] = columns;
+  for (int k = 0; k < length; ++k) {
+    prefetch(k);
+    const int size = lesser(chunk_size, k + 1);
+    Vector peak = energy[k], sum(0), weighted(0);
+    for (int back = 1; back < size; ++back) peak = at::vec::clamp_min(energy[k - back], peak);
+    const Vector shift = shift_of(peak);
+    for (int back = 0; back < size; ++back) {
+      const Vector term = terms[back] = flushed_exp(energy[k - back] - shift);
+      sum = sum + term;
+      if (kBackward) weighted = at::vec::fmadd(term, gradient[k - back], weighted);
+    }
+    const Vector inverse = inverse_of_sum(sum), weight = alpha[k] * inverse, mean = weighted * inverse;
+    if (kBackward) d_alpha[k] = mean;
+    result[k] = Vector(0);
+    for (int back = 0; back < size; ++back) {
+      const Vector factor = kBackward ? weight * (gradient[k - back] - mean) : weight;
+      result[k - back] = at::vec::fmadd(terms[back], factor, result[k - back]);
+    }
+  }
+}
 
-// Runs a copy of `method`, a Lookback or Windows, in each thread.
-template <typename Method>
-void attend_rows(const Shape& shape, const Attention& arrays, int64_t row_cost, const Method& method) {
-  share_out(shape, shape.rows(), row_cost, [&](int64_t begin, int64_t end) {
-    Rows alpha(shape, arrays.alpha), energy(shape, arrays.energy), gradient(shape, arrays.gradient);
-    Rows results(shape, arrays.result), d_alphas(shape, arrays.d_alpha);
-    Method own = method;
-    for (int64_t row = begin; row < end; ++row) {
-      const int length = int(shape.stated_length(row / shape.targets));
-      results.write(row, length, [&](Real* result) {
-        if (!arrays.gradient) return own.attend(alpha[row], energy[row], nullptr, length, result, nullptr);
-        d_alphas.write(row, length, [&](Real* d_alpha) {
-          own.attend(alpha[row], energy[row], gradient[row], length, result, d_alpha);
-        });
-      });
+// A chunk size of 0 is infinite lookback.
+template <bool kBackward>
+void attend(const Shape& shape, int chunk_size, const Attention& arrays) {
+  const int64_t group_cost = int64_t(kLanes) * shape.sources * greater(chunk_size, 1);
+  share_out(shape, ceil_div(shape.rows(), kLanes), group_cost, [&](int64_t begin, int64_t end) {
+    const Columns columns(shape.sources);
+    std::vector<Vector> terms(chunk_size);
+    for (int64_t index = begin; index < end; ++index) {
+      const RowGroup group(shape, index);
+      group.read(arrays.alpha, 0, columns.alpha);
+      group.read(arrays.energy, -kInfinity, columns.energy);
+      if (kBackward) group.read(arrays.gradient, 0, columns.gradient);
+      // Inlined, or GCC takes a function that only prefetches for one that does nothing.
+      const auto prefetch = [&](int column) __attribute__((always_inline)) {
+        group.prefetch(arrays.alpha, 1, column), group.prefetch(arrays.energy, 1, column);
+        group.prefetch(arrays.result, 0, column);
+        if (kBackward) group.prefetch(arrays.gradient, 1, column), group.prefetch(arrays.d_alpha, 0, column);
+      };
+      if (chunk_size) {
+        add_up_windows<kBackward>(columns, group.longest(), chunk_size, terms.data(), prefetch);
+      } else {
+        look_back<kBackward>(columns, group.longest(), prefetch);
+      }
+      group.write(columns.result, arrays.result);
+      if (kBackward) group.write(columns.d_alpha, arrays.d_alpha);
     }
   });
 }
@@ -241,12 +229,12 @@ void differentiate_alignment(Context&, const Shape& shape, bool preserve_mass, c
   });
 }
 
-void attend_with_lookback(Context&, const Shape& shape, Attention attention) {
-  attend_rows(shape, attention, shape.sources, Lookback(shape.sources));
+void attend_with_lookback(Context& context, const Shape& shape, Attention attention) {
+  attend_in_chunks(context, shape, 0, attention);
 }
 
 void attend_in_chunks(Context&, const Shape& shape, int chunk_size, Attention attention) {
-  attend_rows(shape, attention, int64_t(shape.sources) * chunk_size, Windows(shape.sources, chunk_size));
+  (attention.gradient ? attend<true> : attend<false>)(shape, chunk_size, attention);
 }
 
 }  // namespace seqtrain::monotonic

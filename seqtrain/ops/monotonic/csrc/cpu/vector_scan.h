@@ -4,11 +4,9 @@
 #include <cstring>
 #include <utility>
 
-#include "cpu/rows.h"
+#include "cpu/vectors.h"
 
 namespace seqtrain::monotonic {
-
-constexpr int kLanes = Vector::size();
 
 // Lane i of the result is lane Pick{}(i) of a followed by b. at::vec has no such shuffle, but the compilers do.
 template <typename Pick>
@@ -63,45 +61,26 @@ struct Scanned {
   Vector before, after;
 };
 
-template <bool kLeftward>
-class Carry : protected Direction<kLeftward> {
- protected:
-  explicit Carry(Real start) : value_(start) {}
-
-  SEQTRAIN_INLINE Scanned advance(const Vector& after) {
-    const Vector before = this->template earlier<1>(after, value_);
-    value_ = this->last(after);
-    return {before, after};
-  }
-
-  Vector value_;
-};
-
 // x = scale * x + offset, from x = 0.
 template <bool kLeftward>
-struct Recurrence : Carry<kLeftward> {
-  Recurrence() : Carry<kLeftward>(0) {}
-
+class Recurrence : Direction<kLeftward> {
+ public:
   SEQTRAIN_INLINE Scanned operator()(Vector scale, Vector offset) {
     this->doubling([&](auto distance) {
       offset = at::vec::fmadd(scale, Direction<kLeftward>::template earlier<distance>(offset, Vector(0)), offset);
       scale = scale * Direction<kLeftward>::template earlier<distance>(scale, Vector(1));
     });
-    return this->advance(at::vec::fmadd(scale, this->value_, offset));
+    const Vector after = at::vec::fmadd(scale, carried_, offset), before = this->template earlier<1>(after, carried_);
+    carried_ = this->last(after);
+    return {before, after};
   }
+
+ private:
+  Vector carried_ = Vector(0);
 };
 
 using Rightward = Recurrence<false>;
 using Leftward = Recurrence<true>;
-
-struct RunningMaximum : Carry<false> {
-  RunningMaximum() : Carry(-kInfinity) {}
-
-  SEQTRAIN_INLINE Scanned operator()(Vector values) {
-    doubling([&](auto distance) { values = at::vec::clamp_min(values, earlier<distance>(values, values)); });
-    return advance(at::vec::clamp_min(values, value_));
-  }
-};
 
 // for_each_vector, from the row's end.
 template <typename Body>

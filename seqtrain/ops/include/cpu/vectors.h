@@ -3,7 +3,7 @@
 
 #include "cpu/rows.h"
 
-namespace seqtrain::embedding_bag {
+namespace seqtrain {
 
 constexpr int kLanes = Vector::size();
 
@@ -20,7 +20,7 @@ SEQTRAIN_INLINE V load_reals(const T* source, int count) {
     if (count == kLanes) return at::vec::load_fp32_from_bf16(source, values), values;
     values = std::get<0>(convert_bfloat16_float(at::vec::Vectorized<T>::loadu(source, count)));
   }
-  return values & (Vector::arange(0, 1) < Vector(count));
+  return values & first_lanes(count);
 }
 
 template <typename T, typename V>
@@ -34,4 +34,4 @@ SEQTRAIN_INLINE void store_reals(T* destination, const V& values, int count) {
   }
 }
 
-}  // namespace seqtrain::embedding_bag
+}  // namespace seqtrain
