@@ -26,6 +26,6 @@ policy:
 
 latency:  # the losses of a learned policy
   dal_weight: 0.0  # differentiable average lagging
-  mean_weight: 0.03  # the mean lag, which unlike DAL rewards catching up after a wait
+  mean_weight: 0.035  # the mean lag, which unlike DAL rewards catching up after a wait
   variance_weight: 0.0  # of the heads' delays
   free_lag: 0.0  # a sentence's lag costs only what exceeds this

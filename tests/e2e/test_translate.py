@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import select
 import subprocess
 import sys
@@ -126,7 +127,7 @@ def test_a_heavier_latency_loss_lowers_the_lag(train, tmp_path, loss):
 
 
 @pytest.mark.slow
-def test_the_demo_waits_only_where_it_must(tmp_path):
+def test_the_demo_waits_only_where_it_must(tmp_path, monkeypatch, capsys, pytestconfig):
     arguments = [sys.executable, "-m", "seqtrain", "train", "experiment=translate_demo"]
     result = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -134,3 +135,8 @@ def test_the_demo_waits_only_where_it_must(tmp_path):
     assert scores["test/bleu"] > 99
     assert scores["test/al"] < 3
     assert "seqtrain predict checkpoint=runs/translate_demo" in result.stdout
+
+    monkeypatch.chdir(tmp_path)
+    page = (pytestconfig.rootpath / "docs" / "translation.md").read_text("utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert capsys.readouterr().out.startswith("Otto paints forty three blue boats.\n")
