@@ -80,6 +80,20 @@ SEQTRAIN_INLINE constexpr T round_up(T a, int64_t b) {
   return ceil_div(a, b) * T(b);
 }
 
+// The first index of [low, high) at which `holds`, or `high`. It must go on holding from there.
+template <typename Predicate>
+SEQTRAIN_INLINE int first_where(int low, int high, Predicate holds) {
+  while (low < high) {
+    const int middle = low + (high - low) / 2;
+    if (holds(middle)) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
 constexpr Real kLog2OfE = 1.4426950408889634;
 
 // In float32 on a GPU these three are the hardware's own, good to about two units in the last place.

@@ -90,18 +90,4 @@ void reduce(Context& context, const Reduction& reduction);
 // Strictly, so that the first of equals wins. NaN beats every number.
 SEQTRAIN_INLINE bool beats(Real value, Real best) { return !(value <= best) & (best == best); }
 
-// The first index of [low, high) at which `holds`, or `high`. It must go on holding from there.
-template <typename Predicate>
-SEQTRAIN_INLINE int first_where(int low, int high, Predicate holds) {
-  while (low < high) {
-    const int middle = low + (high - low) / 2;
-    if (holds(middle)) {
-      high = middle;
-    } else {
-      low = middle + 1;
-    }
-  }
-  return low;
-}
-
 }  // namespace seqtrain::embedding_bag

@@ -16,7 +16,7 @@ constexpr int kThreads = 256;
 // The source rows that a lane has in flight. A power of two, and the fewest lanes in a group.
 constexpr int kBatch = 4;
 // What L2 keeps of the sources while the other arrays stream through it.
-constexpr int64_t kCachedBytes = 20 << 20;
+constexpr int64_t kCachedBytes = 34 << 20;
 // A slice narrower than 128 bytes would waste the memory's bursts.
 constexpr int kNarrowestSlice = 8;
 // With fewer threads than this to a slice, several slices would run at once and compete for L2.
@@ -41,9 +41,9 @@ struct Plan {
     const int64_t count = job.terms.count;
     const unsigned vectors = ceil_div(job.dim, kVector);
     lanes = clamped<int>(std::bit_ceil(vectors), kBatch, kWarp);
-    // Sources that are read again and again are sliced to stay in L2. It still pays when half of a slice does.
+    // Sources that are read again and again are sliced to stay in L2.
     const auto slice_bytes = [&](int width) { return int64_t(job.source_rows) * width * 16; };
-    if (2 * count >= 3 * int64_t(job.source_rows) && slice_bytes(kNarrowestSlice) <= 2 * kCachedBytes) {
+    if (2 * count >= 3 * int64_t(job.source_rows) && slice_bytes(kNarrowestSlice) <= kCachedBytes) {
       while (lanes > greater(kNarrowestSlice, kBatch) && slice_bytes(lanes) > kCachedBytes) lanes /= 2;
     }
     slices = ceil_div(vectors, lanes);

@@ -15,17 +15,28 @@ Grid thread_each(int64_t items) { return {ceil_div(items, kThreads), kThreads}; 
 
 __device__ __forceinline__ int own_item() { return blockIdx.x * kThreads + threadIdx.x; }
 
-// `bags` for a lookup that is ignored.
+// `bags` for a lookup that is ignored. Lanes have consecutive positions, and the whole warp calls this. Together they
+// find the first lane's bag, 32 ways at a time, and then each goes on from there in growing steps.
 __device__ __forceinline__ int bag_of(const Lookups& lookups, int position) {
   if (lookups.bag_size > 0) return position / lookups.bag_size;
-  return first_where(0, lookups.bags, [&](int bag) { return lookups.start(bag + 1) > position; });
+  const int lane = threadIdx.x % kWarp;
+  int low = 0;
+  for (int high = lookups.bags; low < high;) {
+    const int step = ceil_div(high - low, kWarp), reach = (lane + 1) * step;
+    const bool passed = reach <= high - low && lookups.start(low + reach) <= position - lane;
+    low += step * __popc(__ballot_sync(kAllLanes, passed));
+    high = low + lesser(high - low, step - 1);
+  }
+  int step = 1;
+  for (; step <= lookups.bags - low && lookups.start(low + step) <= position; step *= 2) low += step;
+  const int high = low + lesser(lookups.bags - low, step - 1);
+  return first_where(low, high, [&](int bag) { return lookups.start(bag + 1) > position; });
 }
 
 __global__ void __launch_bounds__(kThreads) count_padding_kernel(Lookups lookups, int* padding) {
   await_previous_kernel();
-  const int position = own_item();
+  const int position = own_item(), bag = bag_of(lookups, position);
   if (position >= lookups.count || lookups.indices[position] != lookups.padding_row) return;
-  const int bag = bag_of(lookups, position);
   if (bag < lookups.bags) atomicAdd(padding + bag, 1);
 }
 
@@ -39,9 +50,10 @@ __global__ void __launch_bounds__(kThreads)
     assert(lookups.has_valid_start(i) && "offsets must start at 0 and rise to at most the length of input");
   }
   if (i < flags) terms.occupied[i] = !by_row && lookups.start(i) < lookups.start(i + 1);
+  if (i / kWarp * kWarp >= lookups.count) return;
+  Term term{bag_of(lookups, i), kNone, i, 0};
   if (i >= lookups.count) return;
 
-  Term term{bag_of(lookups, i), kNone, i, 0};
   Real share = 0;
   if (term.segment < lookups.bags) {
     const int bag = term.segment;
