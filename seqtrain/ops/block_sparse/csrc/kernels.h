@@ -87,8 +87,8 @@ struct WeightGradient {
   int tile_count;
   const Real* gate;  // or null
   Real scale;
-  void* result;    // contiguous (blocks, size, size)
-  bool wide;       // whether the result holds Reals rather than the build's element type
+  void* result;     // contiguous (blocks, size, size)
+  bool wide;        // whether the result holds Reals rather than the build's element type
   bool accumulate;  // adds to the result
   bool allow_tf32;
 };

@@ -70,4 +70,17 @@ struct SplitFloat {
   }
 };
 
+// `multiply` for float32: exact, as high * high + high * low + low * high, unless `tf32` allows the first alone.
+__device__ __forceinline__ void multiply_split(float* sums, const uint32_t (&high)[4], const uint32_t (&low)[4],
+                                               SplitFloat b0, SplitFloat b1, bool tf32) {
+  if (tf32) return multiply(sums, high, b0.high, b1.high);
+  // Tensor cores round toward zero, which a long sum would feel, so the running total is kept outside them.
+  float part[4] = {};
+  multiply(part, low, b0.high, b1.high);
+  multiply(part, high, b0.low, b1.low);
+  multiply(part, high, b0.high, b1.high);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] += part[i];
+}
+
 }  // namespace seqtrain::ampere

@@ -54,6 +54,9 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
   __device__ __forceinline__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
@@ -74,19 +77,22 @@ struct Barrier {
   }
 };
 
-// Describes a row-major 16-bit matrix that is copied in swizzled boxes of `box_rows` x 64. Reads outside it give zero.
-inline CUtensorMap tensor_map(const void* data, int64_t rows, int64_t columns, int box_rows) {
+// Describes a 16-bit matrix, whose rows are `stride` elements apart, that is copied in swizzled boxes of 64 or 32
+// columns. Reads outside it give zero.
+inline CUtensorMap tensor_map(const void* data, int64_t rows, int64_t columns, int64_t stride, int box_rows,
+                              int box_columns = kSwizzleColumns) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)}, row_bytes[] = {cuuint64_t(columns) * 2};
-  const cuuint32_t box[] = {kSwizzleColumns, cuuint32_t(box_rows)}, steps[] = {1, 1};
+  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)}, row_bytes[] = {cuuint64_t(stride) * 2};
+  const cuuint32_t box[] = {cuuint32_t(box_columns), cuuint32_t(box_rows)}, steps[] = {1, 1};
+  const auto swizzle = box_columns == kSwizzleColumns ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map;
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), sizes, row_bytes,
-                                 box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                 box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed: " + std::to_string(status));
   return map;
 }
@@ -110,12 +116,38 @@ __device__ __forceinline__ void multicast_box(uint32_t destination, const CUtens
       : "memory");
 }
 
-// Describes an operand made of 128-byte swizzled rows. A transposed one continues, past 64 columns, in the box
-// `box_bytes` further on. Adding bytes / 16 to a descriptor moves its start.
-__device__ __forceinline__ uint64_t operand_descriptor(uint32_t address, uint32_t box_bytes) {
-  constexpr uint64_t kEightRows = 1024, kSwizzle128 = 1;
-  return (address & 0x3ffff) >> 4 | uint64_t(box_bytes >> 4) << 16 | kEightRows >> 4 << 32 | kSwizzle128 << 62;
+__device__ __forceinline__ void copy_bytes(uint32_t destination, const void* source, int bytes, Barrier& full) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(full.address())
+      : "memory");
 }
+
+// True in one lane of a whole warp. Unlike a test of the lane's number, it leaves the warp's values uniform.
+__device__ __forceinline__ bool elected() {
+  int chosen;
+  asm volatile("{ .reg .pred p;\n elect.sync _|p, 0xffffffff;\n selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+// A value that all lanes hold, in a way that tells the assembler so. Descriptors must end up in uniform registers.
+__device__ __forceinline__ uint32_t uniform(uint32_t value) { return __reduce_or_sync(kAllLanes, value); }
+
+// Adding bytes / 16 to a descriptor moves its start.
+__device__ __forceinline__ uint64_t descriptor(uint32_t address, uint32_t leading_bytes, uint32_t eight_rows_bytes,
+                                               uint64_t swizzle) {
+  return (address & 0x3ffff) >> 4 | leading_bytes >> 4 << 16 | uint64_t(eight_rows_bytes >> 4) << 32 | swizzle << 62;
+}
+
+// An operand in the swizzled boxes of a tensor map. A transposed one continues, past a box's columns, in the box
+// `box_bytes` further on.
+__device__ __forceinline__ uint64_t operand_descriptor(uint32_t address, uint32_t box_bytes,
+                                                       int box_columns = kSwizzleColumns) {
+  return descriptor(address, box_bytes, 16 * box_columns, box_columns == kSwizzleColumns ? 1 : 2);
+}
+
+// An operand of depth 16 in contiguous 8 x 8 matrices: both of the first 8 rows, then both of the next 8, and so on.
+__device__ __forceinline__ uint64_t packed_descriptor(uint32_t address) { return descriptor(address, 128, 256, 0); }
 
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -137,17 +169,17 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
 #define SEQTRAIN_SUMS_32(i) SEQTRAIN_SUMS_16(i), SEQTRAIN_SUMS_16(i + 16)
 #define SEQTRAIN_DECADE(d) \
   "%" #d "0, %" #d "1, %" #d "2, %" #d "3, %" #d "4, %" #d "5, %" #d "6, %" #d "7, %" #d "8, %" #d "9, "
-#define SEQTRAIN_FIRST_60 \
-  SEQTRAIN_DECADE() SEQTRAIN_DECADE(1) SEQTRAIN_DECADE(2) SEQTRAIN_DECADE(3) SEQTRAIN_DECADE(4) SEQTRAIN_DECADE(5)
+#define SEQTRAIN_FIRST_30 SEQTRAIN_DECADE() SEQTRAIN_DECADE(1) SEQTRAIN_DECADE(2)
+#define SEQTRAIN_FIRST_60 SEQTRAIN_FIRST_30 SEQTRAIN_DECADE(3) SEQTRAIN_DECADE(4) SEQTRAIN_DECADE(5)
 #define SEQTRAIN_FIRST_90 SEQTRAIN_FIRST_60 SEQTRAIN_DECADE(6) SEQTRAIN_DECADE(7) SEQTRAIN_DECADE(8)
 #define SEQTRAIN_FIRST_120 SEQTRAIN_FIRST_90 SEQTRAIN_DECADE(9) SEQTRAIN_DECADE(10) SEQTRAIN_DECADE(11)
-#define SEQTRAIN_WGMMA_OF(type, width, registers, A, B, ADD, TRANSPOSED, ...)                                        \
+#define SEQTRAIN_WGMMA_OF(type, width, registers, A, B, ADD, TA, TB, ...)                                            \
   asm volatile("{ .reg .pred add;\n setp.ne.b32 add, %" #ADD                                                         \
                ", 0;\n"                                                                                              \
                "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type " {" registers "}, %" #A ", %" #B \
-               ", add, 1, 1, %" #TRANSPOSED ", %" #TRANSPOSED "; }"                                                  \
+               ", add, 1, 1, %" #TA ", %" #TB "; }"                                                                  \
                : __VA_ARGS__                                                                                         \
-               : "l"(a), "l"(b), "r"(int(add)), "n"(int(kTransposed)))
+               : "l"(a), "l"(b), "r"(int(add)), "n"(int(kTransposedA)), "n"(int(kTransposedB)))
 #define SEQTRAIN_WGMMA(...)                  \
   if constexpr (kDType == DType::bfloat16) { \
     SEQTRAIN_WGMMA_OF("bf16", __VA_ARGS__);  \
@@ -156,24 +188,30 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
   }
 
 // sums (64 x kWidth) = a (64 x 16) * b (16 x kWidth), plus sums if `add`. Operands run along the shared dimension
-// in memory unless kTransposed.
-template <int kWidth, bool kTransposed>
+// in memory unless they are transposed.
+template <int kWidth, bool kTransposedA, bool kTransposedB = kTransposedA>
 __device__ __forceinline__ void multiply(float* sums, uint64_t a, uint64_t b, bool add) {
   if constexpr (kWidth == 8) {
-    SEQTRAIN_WGMMA(8, "%0, %1, %2, %3", 4, 5, 6, 7, SEQTRAIN_SUMS_4(0))
+    SEQTRAIN_WGMMA(8, "%0, %1, %2, %3", 4, 5, 6, 7, 8, SEQTRAIN_SUMS_4(0))
+  } else if constexpr (kWidth == 16) {
+    SEQTRAIN_WGMMA(16, "%0, %1, %2, %3, %4, %5, %6, %7", 8, 9, 10, 11, 12, SEQTRAIN_SUMS_4(0), SEQTRAIN_SUMS_4(4))
+  } else if constexpr (kWidth == 32) {
+    SEQTRAIN_WGMMA(32, SEQTRAIN_DECADE() "%10, %11, %12, %13, %14, %15", 16, 17, 18, 19, 20, SEQTRAIN_SUMS_16(0))
+  } else if constexpr (kWidth == 64) {
+    SEQTRAIN_WGMMA(64, SEQTRAIN_FIRST_30 "%30, %31", 32, 33, 34, 35, 36, SEQTRAIN_SUMS_32(0))
   } else if constexpr (kWidth == 128) {
-    SEQTRAIN_WGMMA(128, SEQTRAIN_FIRST_60 "%60, %61, %62, %63", 64, 65, 66, 67, SEQTRAIN_SUMS_32(0),
+    SEQTRAIN_WGMMA(128, SEQTRAIN_FIRST_60 "%60, %61, %62, %63", 64, 65, 66, 67, 68, SEQTRAIN_SUMS_32(0),
                    SEQTRAIN_SUMS_32(32))
   } else if constexpr (kWidth == 192) {
-    SEQTRAIN_WGMMA(192, SEQTRAIN_FIRST_90 "%90, %91, %92, %93, %94, %95", 96, 97, 98, 99, SEQTRAIN_SUMS_32(0),
+    SEQTRAIN_WGMMA(192, SEQTRAIN_FIRST_90 "%90, %91, %92, %93, %94, %95", 96, 97, 98, 99, 100, SEQTRAIN_SUMS_32(0),
                    SEQTRAIN_SUMS_32(32), SEQTRAIN_SUMS_32(64))
   } else if constexpr (kWidth == 256) {
-    SEQTRAIN_WGMMA(256, SEQTRAIN_FIRST_120 "%120, %121, %122, %123, %124, %125, %126, %127", 128, 129, 130, 131,
+    SEQTRAIN_WGMMA(256, SEQTRAIN_FIRST_120 "%120, %121, %122, %123, %124, %125, %126, %127", 128, 129, 130, 131, 132,
                    SEQTRAIN_SUMS_32(0), SEQTRAIN_SUMS_32(32), SEQTRAIN_SUMS_32(64), SEQTRAIN_SUMS_32(96))
   } else {
     // 192 rows of an operand take the same room as three transposed boxes of 64 x 64.
-    multiply<192, kTransposed>(sums, a, b, add);
-    multiply<kWidth - 192, kTransposed>(sums + 96, a, b + 192 * 128 / 16, add);
+    multiply<192, kTransposedA, kTransposedB>(sums, a, b, add);
+    multiply<kWidth - 192, kTransposedA, kTransposedB>(sums + 96, a, b + 192 * 128 / 16, add);
   }
 }
 

@@ -1,7 +1,7 @@
 // The products of product.cuh for every type, on any GPU from Ampere on.
 //
 // A block of 8 warps takes a tile of 256 x 128 (64 wide in float64), 32 rows a warp, through a ring of three stages
-// that are 64 bytes deep. Exact float32 is three TF32 products, high * high + high * low + low * high.
+// that are 64 bytes deep.
 #pragma once
 
 #include "cuda/ampere.cuh"
@@ -95,14 +95,7 @@ __device__ __forceinline__ void multiply_floats(const Stage<kOverCells>& stage, 
     low[i / 4][i % 4] = a.low;
   }
   const auto accumulate = [&](auto* total, int band, SplitFloat b0, SplitFloat b1) {
-    if constexpr (kTf32) return multiply(total, high[band], b0.high, b1.high);
-    // Tensor cores round toward zero, which a long sum would feel, so the running total is kept outside them.
-    float part[4] = {};
-    multiply(part, low[band], b0.high, b1.high);
-    multiply(part, high[band], b0.low, b1.low);
-    multiply(part, high[band], b0.high, b1.high);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) total[i] += part[i];
+    multiply_split(total, high[band], low[band], b0, b1, kTf32);
   };
 #pragma unroll
   for (int band = 0; kOverCells && band < kBands; ++band)

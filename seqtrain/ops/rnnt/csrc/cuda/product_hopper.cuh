@@ -190,8 +190,8 @@ class Product : Plan<Epilogue> {
 
   Product(Matrix a, Matrix b, bool /* allow_tf32 */)
       : tiling(best_tiling(a, b)),
-        a_(tensor_map(a.data, a.rows, a.columns, kOverCells ? kDepth : kBlockRows)),
-        b_(tensor_map(b.data, b.rows, b.columns, (kOverCells ? kDepth : tiling.width) / kPair)) {}
+        a_(tensor_map(a.data, a.rows, a.columns, a.columns, kOverCells ? kDepth : kBlockRows)),
+        b_(tensor_map(b.data, b.rows, b.columns, b.columns, (kOverCells ? kDepth : tiling.width) / kPair)) {}
 
   void run(Context& context, Chunk chunk, const Epilogue& epilogue) const { run_from<128>(context, chunk, epilogue); }
 
