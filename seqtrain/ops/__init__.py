@@ -8,13 +8,22 @@ from seqtrain.ops.rnnt.alignment import rnnt_align, rnnt_joint_align, rnnt_latti
 from seqtrain.ops.rnnt.joint import rnnt_joint_loss
 from seqtrain.ops.rnnt.loss import rnnt_loss
 from seqtrain.ops.rnnt.modules import RNNTJointLoss, RNNTLoss
+from seqtrain.ops.rowwise.adamw import RowwiseAdamW
+from seqtrain.ops.rowwise.clipping import clip_grad_norm_, clip_grad_value_
+from seqtrain.ops.rowwise.exchange import average_sparse_gradients, exclude_tables_from_ddp
+from seqtrain.ops.rowwise.tables import sparse_tables
 
 __all__ = [
     "EmbeddingBag",
     "MonotonicAlignment",
     "RNNTJointLoss",
     "RNNTLoss",
+    "RowwiseAdamW",
+    "average_sparse_gradients",
+    "clip_grad_norm_",
+    "clip_grad_value_",
     "embedding_bag",
+    "exclude_tables_from_ddp",
     "monotonic_alignment",
     "monotonic_soft_attention",
     "rnnt_align",
@@ -22,4 +31,5 @@ __all__ = [
     "rnnt_joint_loss",
     "rnnt_lattice",
     "rnnt_loss",
+    "sparse_tables",
 ]

@@ -1,0 +1,1 @@
+"""Training steps that cost what the touched rows of a table cost."""
