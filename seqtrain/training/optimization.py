@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import nn
-from torch.optim import AdamW
+from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
+
+from seqtrain.ops import RowwiseAdamW, sparse_tables
 
 
 @dataclass(frozen=True)
@@ -27,16 +29,21 @@ class Optimization:
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError(f"betas must be two numbers in [0, 1), not {self.betas}")
 
-    def optimizer(self, model: nn.Module, *, fused: bool) -> AdamW:
+    def optimizer(self, model: nn.Module, *, fused: bool) -> Optimizer:
         """Only matrices and kernels decay: biases and the norms' gains do not."""
         decaying: list[nn.Parameter] = []
         others: list[nn.Parameter] = []
         for name, parameter in model.named_parameters():
             (decaying if parameter.ndim > 1 and not name.endswith("bias") else others).append(parameter)
         groups = [{"params": decaying, "weight_decay": self.weight_decay}, {"params": others, "weight_decay": 0.0}]
-        return AdamW(groups, lr=self.lr, betas=(float(self.betas[0]), float(self.betas[1])), fused=fused)
+        betas = float(self.betas[0]), float(self.betas[1])
+        if sparse_tables(model):
+            return RowwiseAdamW(
+                groups, lr=self.lr, betas=betas
+            )  # leaves unscaling to the scaler, so it can always fuse
+        return AdamW(groups, lr=self.lr, betas=betas, fused=fused)
 
-    def schedule(self, optimizer: AdamW, total_steps: int) -> LambdaLR:
+    def schedule(self, optimizer: Optimizer, total_steps: int) -> LambdaLR:
         warmup_steps = round(self.warmup_share * total_steps)
 
         def lr_share(step: int) -> float:

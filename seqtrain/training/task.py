@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from seqtrain.data.errors import InputError
 from seqtrain.data.module import DataModule
 from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.ops import clip_grad_norm_, clip_grad_value_, sparse_tables
 from seqtrain.training.averaging import WeightAverage
 from seqtrain.training.captured_steps import CapturedSteps, Costs
 from seqtrain.training.checkpoint import Checkpoint
@@ -53,6 +54,7 @@ class Task(LightningModule, ABC):
         self._average: WeightAverage | None = None
         self._captured: CapturedSteps | None = None
         self._total_steps = 0
+        self._has_sparse_table = False
 
     @abstractmethod
     def initialize_from_data(self) -> None:
@@ -88,6 +90,7 @@ class Task(LightningModule, ABC):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         self._total_steps = int(self.trainer.estimated_stepping_batches)
+        self._has_sparse_table = bool(sparse_tables(self.model))
         # A fused step unscales float16 gradients itself, which is too late for clipping them.
         optimizer = self.optimization.optimizer(self.model, fused=not self._scales_loss)
         schedule = self.optimization.schedule(optimizer, self._total_steps)
@@ -96,15 +99,21 @@ class Task(LightningModule, ABC):
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        # Lightning's mixed-precision plugin refuses to clip for a fused optimizer even when nothing is scaled.
-        algorithm = GradClipAlgorithmType(gradient_clip_algorithm or "norm")
-        Precision.clip_gradients(self.trainer.precision_plugin, optimizer, gradient_clip_val or 0.0, algorithm)
+        algorithm, limit = GradClipAlgorithmType(gradient_clip_algorithm or "norm"), gradient_clip_val or 0.0
+        if not self._has_sparse_table:
+            # Lightning's mixed-precision plugin refuses to clip for a fused optimizer even when nothing is scaled.
+            Precision.clip_gradients(self.trainer.precision_plugin, optimizer, limit, algorithm)
+        elif limit > 0:
+            clip = clip_grad_norm_ if algorithm == GradClipAlgorithmType.NORM else clip_grad_value_
+            clip(self.model.parameters(), limit)
 
     def on_train_start(self) -> None:
         if self.optimization.average_decay:
             self._average = WeightAverage(self.model, self.optimization.average_decay)
-        # A graph computes the gradient before the scale that keeps float16 from underflowing is known.
-        if self.can_capture and self.config["cuda_graphs"] and self.on_gpu and not self._scales_loss:
+        # A graph computes the gradient before the scale that keeps float16 from underflowing is known,
+        # and cannot hold a sparse one, whose size depends on the batch.
+        capturable = self.can_capture and not self._scales_loss and not self._has_sparse_table
+        if capturable and self.config["cuda_graphs"] and self.on_gpu:
             self._captured = CapturedSteps(self)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -114,6 +123,10 @@ class Task(LightningModule, ABC):
             self.log_dict({f"train/{name}": cost.detach() / tokens for name, cost in costs.items()}, batch_size=1)
             self.log("train/lr", self.trainer.optimizers[0].param_groups[0]["lr"], batch_size=1)
         return costs["loss"] / tokens
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if self._average:
+            self._average.before_step()
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
