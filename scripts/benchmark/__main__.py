@@ -6,6 +6,7 @@ from pathlib import Path
 
 import embedding_bag
 import monotonic
+import sparse_step
 import torch
 import transducer
 import translator
@@ -23,6 +24,7 @@ TABLES = {
     "embedding_bag": lambda device, _: embedding_bag.tuned_cases(device, "uniform"),
     "embedding_bag_zipf": lambda device, _: embedding_bag.tuned_cases(device, "Zipf"),
     "embedding_bag_untuned": lambda device, _: embedding_bag.untuned_cases(device),
+    "sparse_step": lambda device, _: sparse_step.step_cases(device),
 }
 
 
