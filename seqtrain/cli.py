@@ -70,19 +70,18 @@ def _run_with_hydra(name: str, arguments: list[str]) -> None:
 
     sweeping = "--multirun" in arguments or "-m" in arguments
     with ExitStack() as cleanup:
-        overrides = [_as_override(argument, sweeping) for argument in arguments]
+        # Hydra takes settings only as one unbroken run, so they go before the flags.
+        overrides = [_as_override(argument, sweeping) for argument in sorted(arguments, key=_is_setting, reverse=True)]
         if sweeping:  # Hydra insists on a folder of its own, but each job's settings are in its run_dir
             scratch = cleanup.enter_context(tempfile.TemporaryDirectory())
-            first_setting = next((index for index, argument in enumerate(arguments) if _is_setting(argument)), 0)
-            overrides.insert(first_setting, f'hydra.sweep.dir="{scratch}"')
+            overrides.insert(0, f'hydra.sweep.dir="{scratch}"')
         cleanup.callback(setattr, sys, "argv", command_line)
         sys.argv = [f"seqtrain {name}", *overrides]
         run_job()
 
 
 def _is_setting(argument: str) -> bool:
-    """Hydra takes settings only as one unbroken run among its flags."""
-    return "=" in argument and not argument.startswith("-")
+    return argument.startswith("~") or ("=" in argument and not argument.startswith("-"))
 
 
 def _as_override(argument: str, sweeping: bool) -> str:
@@ -110,6 +109,8 @@ def _resolve(config: Any) -> dict[str, Any]:
                 raise InputError("run_dir must name a folder")
             job = HydraConfig.get()
             subfolder = str(job.job.num) if job.mode == RunMode.MULTIRUN else ""
+            if subfolder:
+                logging.getLogger("seqtrain").info("Job %s: %s", subfolder, " ".join(job.overrides.task))
             config.run_dir = str(Path(str(config.run_dir)).expanduser() / subfolder)
         return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     except MissingMandatoryValue as error:
@@ -130,6 +131,8 @@ def _report_mistakes(run: Callable[[], object]) -> None:
     except BrokenPipeError:  # as in `seqtrain predict ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except (InputError, BuildError, OSError) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise

@@ -14,8 +14,8 @@ policy:
   kind: lookback  # learned: lookback, chunkwise or hard; fixed: wait_k or offline
   unit: word  # or piece: what the policy and the latency losses count, and where a head may stop
   stride: 1  # a head may stop only at every stride-th unit
-  k: 3  # wait_k's head start
-  chunk_size: 4  # pieces that a chunkwise head sees
+  k: null  # wait_k's head start; null is 3
+  chunk_size: null  # pieces that a chunkwise head sees; null is 4
   heads: 1  # monotonic heads in a layer, each leading an equal share of its attention heads; null is one each
   shared: false  # true lets the first layer's heads lead every layer
   sample: true  # train along paths drawn from the policy; false trains on the expected attention

@@ -1,7 +1,7 @@
 """Tokenised sentences in one array."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from seqtrain.data.tokenizer import Tokenizer
 class LabelRows:
     """Each sentence's labels, followed by the end label, `len(tokenizer)`."""
 
-    def __init__(self, tokenizer: Tokenizer, sentences: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, sentences: Iterable[str]) -> None:
         rows = [[*tokenizer.encode(sentence), len(tokenizer)] for sentence in sentences]
         self.lengths = np.fromiter(map(len, rows), dtype=np.int64)
         self._starts = self.lengths.cumsum() - self.lengths

@@ -70,7 +70,7 @@ class ParallelData(DataModule):
         seed: int = 0,
     ) -> None:
         super().__init__(workers)
-        self.batch_tokens, self.max_length = batch_tokens, max_length
+        self.source, self.target, self.batch_tokens, self.max_length = source, target, batch_tokens, max_length
         self._shuffling = {"buckets": buckets, "repeat": repeat, "seed": seed}
         named = {"train": train, "val": val, "test": test}
         self.pairs = {split: read_pairs(names, source, target) for split, names in named.items() if names}

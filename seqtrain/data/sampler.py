@@ -34,8 +34,9 @@ class LengthBatchSampler(Sampler[BatchPlan]):
         repeat: int = 1,
         seed: int | None = None,
     ) -> None:
-        if not budget > 0 or buckets < 1 or repeat < 1:
-            raise InputError(f"the batch size ({budget}), buckets ({buckets}) and repeat ({repeat}) must be positive")
+        for name, value in {"the batch size": budget, "buckets": buckets, "repeat": repeat}.items():
+            if not value > 0:
+                raise InputError(f"{name} must be positive, not {value}")
         self.repeat, self.seed, self.epoch = repeat, seed, 0
         sizes = np.asarray(lengths, dtype=np.float64)
         among = np.arange(len(sizes)) if among is None else among

@@ -1,5 +1,6 @@
 """Text files and the one form that text takes inside the program."""
 
+import itertools
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,10 @@ WORD_MARK = "▁"
 def read_lines(path: Path) -> Iterator[str]:
     """Every line of a UTF-8 file. Only a line feed ends one, so that a stray control character shifts none."""
     with _decoding(path), path.open(encoding="utf-8-sig", newline="\n") as file:
-        yield from file
+        first = file.readline()
+        if not first.endswith("\n") and "\r" in first.strip():
+            raise InputError(f"{path}: its lines end in a carriage return alone; save it with line feeds")
+        yield from itertools.chain([first] if first else [], file)
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -1,7 +1,7 @@
 """Translation with a trained model, of whole sentences or word by word."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple, overload
 
 import torch
@@ -33,11 +33,14 @@ class Translator:
         beam_size: int = 1,
         length_penalty: float = 1.0,
     ) -> None:
-        if not 0 < threshold < 1 or beam_size < 1 or not length_penalty >= 0:
-            raise InputError(
-                f"threshold ({threshold}) must lie between 0 and 1, beam_size ({beam_size}) must be at least 1, and "
-                f"length_penalty ({length_penalty}) cannot be negative"
-            )
+        if not 0 < threshold < 1:
+            raise InputError(f"decoding.threshold must lie between 0 and 1, not {threshold}")
+        if threshold != 0.5 and not model.policy.is_learned:
+            raise InputError(f"decoding.threshold is for a learned policy, and this model's is {model.policy.kind}")
+        if beam_size < 1:
+            raise InputError(f"decoding.beam_size must be at least 1, not {beam_size}")
+        if not length_penalty >= 0:
+            raise InputError(f"decoding.length_penalty cannot be negative ({length_penalty})")
         if beam_size > 1 and model.policy.kind != "offline":
             raise InputError(
                 f"beam search needs an offline model: with its {model.policy.kind} policy, this one cannot take back "
@@ -53,13 +56,13 @@ class Translator:
     def translate(self, text: list[str], *, batch_tokens: int = ...) -> list[str]: ...
 
     def translate(self, text: str | list[str], *, batch_tokens: int = 8192) -> str | list[str]:
-        """The translation of one sentence, or of several, which are decoded in batches of similar length."""
+        """The translation of a text with a sentence on each line, or of each sentence of a list."""
         if isinstance(text, str):
-            return self.translate([text], batch_tokens=batch_tokens)[0]
+            return "\n".join(self.translate(text.split("\n"), batch_tokens=batch_tokens))
         return [translation.text for translation in self.trace(text, batch_tokens=batch_tokens)]
 
-    def trace(self, sentences: Sequence[str], *, batch_tokens: int = 8192) -> list[Translation]:
-        """Each sentence's translation, with the delays at which `stream` would give its words."""
+    def trace(self, sentences: Iterable[str], *, batch_tokens: int = 8192) -> list[Translation]:
+        """Each sentence's translation, with the delays at which `stream` would give its words. Decodes in batches."""
         if isinstance(sentences, str):
             raise InputError("trace takes a list of sentences")
         rows = LabelRows(self.tokenizer, sentences)
@@ -67,7 +70,7 @@ class Translator:
         for batch in LengthBatchSampler(rows.lengths * self.beam_size, batch_tokens):
             source = rows.padded(batch.indices).to(self.model.ends_word.device)
             results.update(zip(batch.indices, self.trace_batch(source), strict=True))
-        return [results[index] for index in range(len(sentences))]
+        return [results[index] for index in range(len(results))]
 
     @torch.no_grad()
     def trace_batch(self, source: Tensor) -> list[Translation]:

@@ -37,10 +37,8 @@ class Optimization:
             (decaying if parameter.ndim > 1 and not name.endswith("bias") else others).append(parameter)
         groups = [{"params": decaying, "weight_decay": self.weight_decay}, {"params": others, "weight_decay": 0.0}]
         betas = float(self.betas[0]), float(self.betas[1])
-        if sparse_tables(model):
-            return RowwiseAdamW(
-                groups, lr=self.lr, betas=betas
-            )  # leaves unscaling to the scaler, so it can always fuse
+        if sparse_tables(model):  # this one leaves unscaling to the scaler, so it can always fuse
+            return RowwiseAdamW(groups, lr=self.lr, betas=betas)
         return AdamW(groups, lr=self.lr, betas=betas, fused=fused)
 
     def schedule(self, optimizer: Optimizer, total_steps: int) -> LambdaLR:

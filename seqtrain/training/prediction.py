@@ -49,6 +49,8 @@ def _translate_files(translator: Translator, config: Settings) -> None:
 
 
 def _translate_as_it_arrives(translator: Translator) -> None:
+    if sys.stdin is None:
+        raise InputError("standard input is closed: name a file with input=...")
     stream, separator = translator.stream(), ""
     for word in arriving_words(io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", newline="\n")):
         for written in stream.feed(word) if word else stream.finish():

@@ -71,14 +71,15 @@ def evaluate(config: Settings) -> None:
     data = _read_data(task_class, inherited | given(config["data"]), needed="test")
     decoding = saved.config.get("decoding", {}) | given(config["decoding"])
     task = task_class(model, tokenizer, data, saved.config | {"decoding": decoding})
+    plot = None if config["plot"] is None else task.plotter("test", config["plot"])
     trainer = build_trainer(config["trainer"])
 
     run_dir = run_directory.first_unused(Path(config["run_dir"]), "evaluate")
     run_directory.write_config(run_dir, config)
     log.info("Writing to %s", run_dir)
     _score(task, trainer, run_dir)
-    if config["plot"] is not None:
-        log.info("Drew %s", task.plot("test", config["plot"], run_dir))
+    if plot:
+        log.info("Drew %s", plot(run_dir))
 
 
 def _check_demo_is_whole(data: Settings) -> None:
@@ -93,6 +94,9 @@ def _check_demo_is_whole(data: Settings) -> None:
 def _task_class(config: Settings) -> type[Task]:
     if config["task"] not in _TASKS:
         raise InputError(f"task must be one of {', '.join(_TASKS)}, not {config['task']!r}")
+    for name, other in _TASKS.items():
+        if name != config["task"] and other.architecture == config["model"]["architecture"]:
+            raise InputError(f"model= names a {other.architecture}, but the experiment's task is {config['task']}")
     return _TASKS[config["task"]]
 
 

@@ -23,6 +23,7 @@ _NORMALIZATION_BATCHES = 20
 
 class SpeechTask(Task):
     data_class = SpeechData
+    architecture = "transducer"
     model: Transducer
     data: SpeechData
 

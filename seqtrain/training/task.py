@@ -1,7 +1,7 @@
 """The training loop that every task shares."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -39,6 +39,8 @@ class Task(LightningModule, ABC):
     """Optimises, averages, validates and snapshots a model. A subclass says what a batch costs and how it scores."""
 
     data_class: ClassVar[type[DataModule]]
+    architecture: ClassVar[str]
+    """The built-in model for this task."""
     marks_word_ends: ClassVar[bool] = False
     """Passed to `Tokenizer.train`."""
     can_capture: ClassVar[bool] = False
@@ -84,8 +86,8 @@ class Task(LightningModule, ABC):
     def describe_results(self, split: str, run_dir: Path) -> str:
         """A few examples for the user, and the command to try next."""
 
-    def plot(self, split: str, number: int, folder: Path) -> Path:
-        """Draw one item's result, and return the file."""
+    def plotter(self, split: str, number: int) -> Callable[[Path], Path]:
+        """A function that, once the split is scored, draws one item's result in a folder and returns the file."""
         raise InputError(f"a {self.config['task']} model has nothing to plot")
 
     def configure_optimizers(self) -> OptimizerLRScheduler:

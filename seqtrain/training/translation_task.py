@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import fmean
 
@@ -23,6 +23,7 @@ from seqtrain.training.task import Task, spread_examples
 
 class TranslationTask(Task):
     data_class = ParallelData
+    architecture = "translator"
     marks_word_ends = True
     can_capture = True
     inherited_data = ("source", "target")
@@ -31,6 +32,8 @@ class TranslationTask(Task):
 
     def __init__(self, model: MonotonicTransformer, tokenizer: Tokenizer, data: ParallelData, config: Settings) -> None:
         super().__init__(model, tokenizer, data, config)
+        if data.source and (data.target, data.source) == (config["data"]["source"], config["data"]["target"]):
+            raise InputError(f"the model translates from {data.target} to {data.source}, not the other way")
         with applying("data"):
             data.build_datasets(tokenizer)
         self._translator = construct("decoding", Translator, config["decoding"], model, tokenizer)
@@ -81,15 +84,19 @@ class TranslationTask(Task):
         advice = f"Try next:\n  echo {shlex.quote(examples[0][0].source)} | {command}"
         return "\n".join([f"Some {split} translations:\n", *lines, advice])
 
-    def plot(self, split: str, number: int, folder: Path) -> Path:
+    def plotter(self, split: str, number: int) -> Callable[[Path], Path]:
         from seqtrain.training.path_plot import draw_path  # matplotlib is slow to import
 
-        results = self._results(split)
-        if not isinstance(number, int) or not 1 <= number <= len(results):
-            raise InputError(f"plot must be the number of a sentence, from 1 to {len(results)}, not {number!r}")
-        pair, (text, delays) = results[number - 1]
-        draw_path(pair.source.split(), text.split(), delays, path := folder / f"{split}_path_{number}.png")
-        return path
+        count = len(self.data.pairs[split])
+        if type(number) is not int or not 1 <= number <= count:
+            raise InputError(f"plot must be the number of a sentence, from 1 to {count}, not {number!r}")
+
+        def plot(folder: Path) -> Path:
+            pair, (text, delays) = self._results(split)[number - 1]
+            draw_path(pair.source.split(), text.split(), delays, path := folder / f"{split}_path_{number}.png")
+            return path
+
+        return plot
 
     def _results(self, split: str) -> list[tuple[Pair, Translation]]:
         return [(self.data.pairs[split][index], result) for index, result in sorted(self.results[split].items())]

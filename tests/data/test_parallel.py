@@ -1,3 +1,4 @@
+import csv
 import io
 import random
 
@@ -38,17 +39,31 @@ def test_tables_and_prefixes_can_be_mixed(tmp_path):
     assert read_pairs(names, "de", "en") == [PAIRS[0], PAIRS[2], ("drei", "three")]
 
 
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL, None])
+def test_a_spreadsheets_quoting_is_undone_and_the_texts_own_is_kept(tmp_path, quoting):
+    pairs = [('"Hallo"', 'He says "hello"'), ("eins", '"One," she said, "two"')]
+    with (tmp_path / "a.tsv").open("w", newline="") as file:
+        if quoting is None:
+            file.writelines(f"{source}\t{target}\n" for source, target in pairs)
+        else:
+            csv.writer(file, delimiter="\t", quoting=quoting).writerows(pairs)
+    assert read_pairs(str(tmp_path / "a.tsv"), None, None) == pairs
+
+
 def test_mistakes_name_the_file_and_line(tmp_path):
     prefix = write_pair(tmp_path, "a\nb\nc\n", "a\nb\n")
     (tmp_path / "three.tsv").write_text("a\tb\nc\td\te\n")
     (tmp_path / "latin.tsv").write_bytes("ä\tb\n".encode("latin-1"))
     (tmp_path / "empty.tsv").touch()
+    (tmp_path / "mac.tsv").write_bytes(b"a\tb\rc\td\r")
     for name, languages, message in [
         (prefix, ("de", "en"), r"text.v1.de has 3 lines, but .*text.v1.en has 2"),
         (prefix, ("de", "fr"), "text.v1.fr: no such file"),
         (prefix, (None, "en"), "data.source=de data.target=en"),
         (tmp_path / "three.tsv", (None, None), "three.tsv:2: .* 3 column"),
         (tmp_path / "latin.tsv", (None, None), "not UTF-8"),
+        (tmp_path / "mac.tsv", (None, None), "carriage return"),
+        (prefix, ("de", "de"), "both de"),
         (tmp_path / "empty.tsv", (None, None), "holds no sentences"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -67,7 +67,8 @@ def test_an_empty_line_gives_an_empty_line(translator):
 
 def test_a_source_shorter_than_k_is_translated_as_if_offline():
     waiting, offline = (
-        Translator(copying_translator("offline", kind=kind, k=5), tiny_tokenizer()) for kind in ("wait_k", "offline")
+        Translator(copying_translator("offline", **policy), tiny_tokenizer())
+        for policy in ({"kind": "wait_k", "k": 5}, {})
     )
     assert streamed(waiting.stream(), "ab cc") == offline.trace(["ab cc"])[0]
     assert set(offline.trace(["ab cc"])[0].delays) == {2}

@@ -62,12 +62,12 @@ def test_evaluate_repeats_the_scores_and_draws_a_path(command, trained_run, corp
 
 def test_a_sweep_of_thresholds_can_be_drawn(command, trained_run, corpus, tmp_path, pytestconfig):
     settings = [f"checkpoint={trained_run}", f"data.test={corpus}", f"run_dir={tmp_path}", "data.workers=0"]
-    command("evaluate", "--multirun", *settings, "decoding.threshold=0.001,0.999")
+    command("evaluate", *settings, "--multirun", "decoding.threshold=0.001,0.999")
     low, high = (metrics(tmp_path / job)["test/al"] for job in "01")
     assert low < high
     script = pytestconfig.rootpath / "scripts" / "plot_bleu_against_lag.py"
-    arguments = [sys.executable, script, tmp_path / "1", tmp_path / "0", "--output", tmp_path / "curve.svg"]
-    points = [line.split("\t")[:2] for line in subprocess.check_output(arguments, text=True).splitlines()]
+    arguments = [sys.executable, script, tmp_path, "--output", tmp_path / "curve.svg"]
+    points = [line.split("\t")[:2] for line in subprocess.check_output(arguments, text=True).splitlines()[1:]]
     assert points == [["lookback", f"{low:.2f}"], ["lookback", f"{high:.2f}"]]
     assert (tmp_path / "curve.svg").exists()
 
@@ -81,6 +81,7 @@ def test_files_standard_input_and_python_agree(command, trained_run, translation
         command("predict", f"checkpoint={trained_run}", *settings)
         assert capsys.readouterr().out.split("\n") == ["", *expected, ""]
     assert seqtrain.load(trained_run).translate(sources) == expected
+    assert seqtrain.load(trained_run).translate("\n".join(sources)) == "\n".join(expected)
 
 
 def test_predict_writes_while_its_input_is_still_open(trained_run, translations):
@@ -106,6 +107,7 @@ def test_each_policy_trains(train, tmp_path, kind, device):
     ("arguments", "message"),
     [
         ("predict decoding.beam_size=4", "needs an offline model"),
+        ("evaluate data.test=demo:val data.source=en data.target=de", "from de to en, not the other way"),
         ("predict input=nowhere.txt", "nowhere.txt"),
         ("evaluate data.test=demo:val data.batch_seconds=5", "data.batch_seconds is not a setting"),
         ("evaluate data.test=demo:val plot=501", "from 1 to 500"),
@@ -115,6 +117,14 @@ def test_a_mistake_gets_a_message(command, trained_run, arguments, message, tmp_
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=message):
         command(*arguments.split(), f"checkpoint={trained_run}")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"), [("model=conformer_tiny", "names a transducer"), ("model.policy.k=5", "policy.kind=wait_k")]
+)
+def test_a_setting_for_another_kind_of_model_is_refused(command, tmp_path, setting, message):
+    with pytest.raises(SystemExit, match=message):
+        command("train", "experiment=translate", "data.train=demo:val", "data.val=null", f"run_dir={tmp_path}", setting)
 
 
 @pytest.mark.slow

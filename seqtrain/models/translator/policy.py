@@ -54,8 +54,8 @@ class Policy(nn.Module):
         kind: str = "lookback",
         unit: str = "word",
         stride: int = 1,
-        k: int = 3,
-        chunk_size: int = 4,
+        k: int | None = None,
+        chunk_size: int | None = None,
         heads: int | None = None,
         shared: bool = False,
         noise: float = 0.0,
@@ -70,6 +70,10 @@ class Policy(nn.Module):
             raise ValueError(f"policy.kind must be one of {', '.join(_FIXED + _LEARNED)}, not {kind!r}")
         if unit not in ("word", "piece"):
             raise ValueError(f"policy.unit must be word or piece, not {unit!r}")
+        for name, value, owner in (("k", k, "wait_k"), ("chunk_size", chunk_size, "chunkwise")):
+            if value is not None and kind != owner:
+                raise ValueError(f"policy.{name} is for policy.kind={owner}, but the kind is {kind}")
+        k, chunk_size = 3 if k is None else k, 4 if chunk_size is None else chunk_size
         for name, count in {"stride": stride, "k": k, "chunk_size": chunk_size, "heads": heads}.items():
             if not isinstance(count, int) or count < 1:
                 raise ValueError(f"policy.{name} must be a whole number of at least 1, not {count!r}")
