@@ -4,6 +4,7 @@ import argparse
 import itertools
 from pathlib import Path
 
+import block_sparse
 import embedding_bag
 import monotonic
 import torch
@@ -23,6 +24,7 @@ TABLES = {
     "embedding_bag": lambda device, _: embedding_bag.tuned_cases(device, "uniform"),
     "embedding_bag_zipf": lambda device, _: embedding_bag.tuned_cases(device, "Zipf"),
     "embedding_bag_untuned": lambda device, _: embedding_bag.untuned_cases(device),
+    **block_sparse.tables(),
 }
 
 

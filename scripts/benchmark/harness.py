@@ -36,7 +36,8 @@ class Measurement:
 
     def __str__(self) -> str:
         memory = "" if self.mebibytes is None else f", {self.mebibytes:,.0f} MiB"
-        return f"{self.milliseconds:,.{2 if self.milliseconds < 10 else 1}f} ms{memory}"
+        decimals = 3 if self.milliseconds < 1 else 2 if self.milliseconds < 10 else 1
+        return f"{self.milliseconds:,.{decimals}f} ms{memory}"
 
 
 def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
@@ -101,14 +102,17 @@ def print_table(cases: Iterable[Case], device: torch.device, ceilings: Ceilings,
     for index, case in enumerate(cases):
         steps = {_OURS: case.ours, **(case.peers if peers else {})}
         if index == 0:
-            headings = ["Case", *steps, *(["Speed-up"] if len(steps) > 1 else []), "Floor", "Error"]
+            columns = list(steps)  # a later row may lack some of the first one's peers
+            headings = ["Case", *columns, *(["Speed-up"] if len(steps) > 1 else []), "Floor", "Error"]
             print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
         error = case.error()
         if not error < case.bound:
             raise SystemExit(f"{case.label}: the relative error is {error:.1e}, and should be under {case.bound:.0e}")
-        ours, *others = (measure(step, device) for step in steps.values())
+        measured = {name: measure(step, device) for name, step in steps.items()}
+        ours, *others = measured.values()
         speed_up = [f"{min(other.milliseconds for other in others) / ours.milliseconds:.1f}x"] if others else []
-        cells = [case.label, ours, *others, *speed_up, f"{ceilings.floor(case):.2f} ms", f"{error:.0e}"]
+        times = [measured.get(name, "-") for name in columns]
+        cells = [case.label, *times, *speed_up, f"{ceilings.floor(case):.2f} ms", f"{error:.0e}"]
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
         if profile:
             _print_kernels(case.ours)

@@ -1,5 +1,9 @@
 """Fused CUDA and C++ operators for PyTorch. Importing compiles nothing: each builds on first use."""
 
+from seqtrain.ops.block_sparse.function import block_sparse_linear
+from seqtrain.ops.block_sparse.layout import BlockLayout
+from seqtrain.ops.block_sparse.module import BlockSparseLinear
+from seqtrain.ops.block_sparse.weight_grad import block_sparse_weight_grad
 from seqtrain.ops.embedding_bag.function import embedding_bag
 from seqtrain.ops.embedding_bag.module import EmbeddingBag
 from seqtrain.ops.monotonic.alignment import MonotonicAlignment, monotonic_alignment
@@ -10,10 +14,14 @@ from seqtrain.ops.rnnt.loss import rnnt_loss
 from seqtrain.ops.rnnt.modules import RNNTJointLoss, RNNTLoss
 
 __all__ = [
+    "BlockLayout",
+    "BlockSparseLinear",
     "EmbeddingBag",
     "MonotonicAlignment",
     "RNNTJointLoss",
     "RNNTLoss",
+    "block_sparse_linear",
+    "block_sparse_weight_grad",
     "embedding_bag",
     "monotonic_alignment",
     "monotonic_soft_attention",

@@ -15,7 +15,7 @@ def check_floating(name: str, tensor: Tensor) -> None:
 
 def check_alike(name: str, tensor: Tensor, source_name: str, source: Tensor) -> None:
     """The same device and element type."""
-    _check_device(name, tensor, source_name, source)
+    check_device(name, tensor, source_name, source)
     if tensor.dtype != source.dtype:
         raise TypeError(f"{name} is {tensor.dtype}, but {source_name} is {source.dtype}")
 
@@ -24,7 +24,7 @@ def check_indices(name: str, tensor: Tensor, shape: tuple[int, ...] | None, sour
     """A shape of None allows any."""
     if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be an int32 or int64 tensor, got {getattr(tensor, 'dtype', type(tensor))}")
-    _check_device(name, tensor, source_name, source)
+    check_device(name, tensor, source_name, source)
     if shape is not None:
         check_shape(name, tensor, shape, source_name, source)
 
@@ -37,6 +37,6 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], source_name: 
         )
 
 
-def _check_device(name: str, tensor: Tensor, source_name: str, source: Tensor) -> None:
+def check_device(name: str, tensor: Tensor, source_name: str, source: Tensor) -> None:
     if tensor.device != source.device:
         raise ValueError(f"{name} is on {tensor.device}, but {source_name} is on {source.device}")

@@ -20,14 +20,17 @@ def define_op(
     *,
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
+    mutates: tuple[str, ...] = (),
 ) -> Callable[..., Any]:
     """Defines an operator with the name and signature of `kernel`, and returns the function to call it by.
 
-    `kernel` serves the CPU and CUDA, takes a tensor first and mutates nothing. The other arguments are those of
-    `torch.library.register_fake` and `register_autograd`.
+    `kernel` serves the CPU and CUDA, takes a tensor first and changes only the arguments that `mutates` names. The
+    other arguments are those of `torch.library.register_fake` and `register_autograd`.
     """
     name = kernel.__name__.lstrip("_")
-    _LIBRARY.define(name + torch.library.infer_schema(kernel, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.define(
+        name + torch.library.infer_schema(kernel, mutates_args=mutates), tags=(torch.Tag.pt2_compliant_tag,)
+    )
     for key in ("CPU", "CUDA"):
         _LIBRARY.impl(name, kernel, key)
     op = getattr(torch.ops.seqtrain, name).default

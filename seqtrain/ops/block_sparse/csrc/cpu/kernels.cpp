@@ -1,0 +1,3 @@
+// The CPU build's one translation unit, so that the vector headers are parsed once.
+#include "product.h"
+#include "weight_gradient.h"

@@ -1,0 +1,160 @@
+// output[o] = bias[o] + sum over the live blocks of gate * W input[i], with W transposed for dx.
+//
+// Tokens go in panels, which a thread packs as Reals and keeps while it takes output blocks from a shared counter.
+// A wide panel has its tokens along the vectors, so that one tile shape suits every block size and the weight is read
+// as it is stored, in either direction. A few tokens would leave those lanes idle, so a narrow panel has its features
+// along the vectors instead. One thread sums an output block, in a fixed order.
+#pragma once
+
+#include "tiles.h"
+
+namespace seqtrain::block_sparse {
+
+constexpr int kWideTokens = kTileVectors * kLanes, kNarrowTokens = kLanes / 2;
+
+template <int kSize>
+class Panel {
+ public:
+  Panel(const Product& job, const BlockList& list, Real* inputs) : job_(job), list_(list), inputs_(inputs) {}
+
+  void load(int64_t token) {
+    if (token == token_) return;
+    token_ = token;
+    tokens_ = lesser<int64_t>(kWideTokens, job_.input.tokens - token);
+    narrow_ = kSize >= kLanes && tokens_ <= kNarrowTokens;
+    const int width = job_.input.width, stride = narrow_ ? width : round_up(tokens_, kLanes);
+    // Whatever idle lanes held might be subnormal, which is slow.
+    if (!narrow_ && stride != tokens_) std::fill_n(inputs_, int64_t(width) * stride, Real(0));
+    pack(job_.input, token, tokens_, 0, width, inputs_, stride, !narrow_);
+  }
+
+  void compute(int output) {
+    const int64_t stride = int64_t(job_.output_blocks()) * kSize;
+    Scalar* destination = static_cast<Scalar*>(job_.output) + token_ * stride + output * kSize;
+    Real bias[kSize] = {};
+    if (job_.bias) copy_lines(static_cast<const Scalar*>(job_.bias) + output * kSize, 0, bias, 0, 1, kSize);
+    if (narrow_) {
+      copy_lines(bias, 0, totals_, kSize, tokens_, kSize);
+      if constexpr (kSize >= kLanes) add_narrow(list_.of(output));
+      return copy_lines(totals_, kSize, destination, stride, tokens_, kSize);
+    }
+    const int lanes = round_up(tokens_, kLanes);
+    for (int row = 0; row < kSize; ++row) {
+      for (int lane = 0; lane < lanes; lane += kLanes) Vector(bias[row]).store(totals_ + row * lanes + lane);
+    }
+    with_constant<1, 2, kTileVectors>(lanes / kLanes, [&]<int kVectors> {
+      job_.transposed ? add_wide<kVectors, true>(list_.of(output)) : add_wide<kVectors, false>(list_.of(output));
+    });
+    copy_transposed(totals_, lanes, destination, stride, kSize, tokens_);
+  }
+
+ private:
+  using Entry = BlockList::Entry;
+
+  const Scalar* weight(const Entry& entry) const {
+    return static_cast<const Scalar*>(job_.weight) + int64_t(entry.block) * kSize * kSize;
+  }
+
+  Real gate(const Entry& entry) const { return job_.gate ? job_.gate[entry.block] : 1; }
+
+  template <int kVectors, bool kTransposed>
+  __attribute__((noinline)) void add_wide(std::span<const Entry> entries) {
+    constexpr int kStride = kVectors * kLanes, kRow = kTransposed ? 1 : kSize, kStep = kTransposed ? kSize : 1;
+    constexpr bool kConverts = !std::is_same_v<Scalar, Real>;
+    alignas(kCacheLine) Real converted[kConverts ? kSize * kSize : 1];
+    for (const Entry& entry : entries) {
+      if constexpr (kConverts) copy_lines(weight(entry), 0, converted, 0, 1, kSize * kSize);
+      const Real* block = kConverts ? converted : reinterpret_cast<const Real*>(weight(entry));
+      const Real* input = inputs_ + int64_t(entry.input) * kSize * kStride;
+      for (int row = 0; row < kSize; row += kTileHeight) {
+        prefetch(weight((&entry)[1]) + row * kSize, kTileHeight * kSize);
+        Tile<kTileHeight, kVectors> tile;
+        tile.add_product(block + row * kRow, kRow, kStep, input, kStride, kSize);
+        tile.add_to(totals_ + row * kStride, kStride, gate(entry));
+      }
+    }
+  }
+
+  void add_narrow(std::span<const Entry> entries) {
+    for (int token = 0; token < tokens_; token += kTileVectors) {
+      with_constant<1, 2, kTileVectors>(lesser(kTileVectors, tokens_ - token), [&]<int kTokens> {
+        const Real* inputs = inputs_ + int64_t(token) * job_.input.width;
+        Real* totals = totals_ + token * kSize;
+        job_.transposed ? add_weight_rows<kTokens>(entries, inputs, totals)
+                        : add_dots<kTokens>(entries, inputs, totals);
+      });
+    }
+  }
+
+  // dx is a sum of the weight's rows.
+  template <int kTokens>
+  void add_weight_rows(std::span<const Entry> entries, const Real* inputs, Real* totals) {
+    constexpr int kVectors = lesser(kSize / kLanes, kTileHeight / 2);
+    for (const Entry& entry : entries) {
+      prefetch(weight((&entry)[1]), kSize * kSize);
+      for (int column = 0; column < kSize; column += kVectors * kLanes) {
+        Tile<kTokens, kVectors> tile;
+        tile.add_product(inputs + entry.input * kSize, job_.input.width, 1, weight(entry) + column, kSize, kSize);
+        tile.add_to(totals + column, kSize, gate(entry));
+      }
+    }
+  }
+
+  // y holds dot products with the weight's rows, whose lanes are added up once, after the last block.
+  template <int kTokens>
+  void add_dots(std::span<const Entry> entries, const Real* inputs, Real* totals) {
+    constexpr int kStride = kTokens * kLanes;
+    alignas(kCacheLine) Real lanes[kSize * kStride] = {};
+    for (const Entry& entry : entries) {
+      for (int row = 0; row < kSize; row += kTileHeight) {
+        prefetch(weight((&entry)[1]) + row * kSize, kTileHeight * kSize);
+        Tile<kTileHeight, kTokens> tile;
+        tile.add_dots(weight(entry) + row * kSize, kSize, inputs + entry.input * kSize, job_.input.width, kSize);
+        tile.add_to(lanes + row * kStride, kStride, gate(entry));
+      }
+    }
+    for (int row = 0; row < kSize; ++row) {
+      for (int token = 0; token < kTokens; ++token)
+        totals[token * kSize + row] +=
+            fold_lanes(Vector::loadu(lanes + row * kStride + token * kLanes), std::plus<Real>());
+    }
+  }
+
+  const Product& job_;
+  const BlockList& list_;
+  Real* inputs_;  // (features, lanes), or (tokens, features) if narrow
+  int64_t token_ = -1;
+  int tokens_ = 0;
+  bool narrow_ = false;
+  alignas(kCacheLine) Real totals_[kSize * kWideTokens];  // likewise
+};
+
+void multiply(Context& context, const Product& product) {
+  const BlockList list(context, product);
+  const int outputs = product.output_blocks(), size = product.layout.size;
+  const int64_t tokens = product.input.tokens, panels = ceil_div(tokens, kWideTokens);
+  const int64_t vector_steps = ceil_div(tokens, kLanes) * (int64_t(list.size()) * size + outputs * kLanes) * size;
+  const int threads = clamped<int64_t>(vector_steps / (4 * kThreadGrain), 1, at::get_num_threads());
+  const int64_t room = int64_t(product.input.width) * round_up(lesser<int64_t>(tokens, kWideTokens), kLanes);
+  Real* inputs = context.scratch<Real>(threads * room);
+  // A task is a whole panel while each thread can expect another, since sharing a panel means packing it twice.
+  const int64_t whole_panels = greater<int64_t>(panels - threads, 0) / threads * threads;
+  const int64_t tasks = whole_panels + (panels - whole_panels) * outputs;
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, threads, 1, [&](int64_t thread, int64_t) {
+    with_block_size(product.layout, [&]<int kSize> {
+      Panel<kSize> panel(product, list, inputs + thread * room);
+      for (int64_t task; (task = next++) < tasks;) {
+        if (task < whole_panels) {
+          panel.load(task * kWideTokens);
+          for (int output = 0; output < outputs; ++output) panel.compute(output);
+        } else {
+          panel.load((whole_panels + (task - whole_panels) / outputs) * kWideTokens);
+          panel.compute((task - whole_panels) % outputs);
+        }
+      }
+    });
+  });
+}
+
+}  // namespace seqtrain::block_sparse

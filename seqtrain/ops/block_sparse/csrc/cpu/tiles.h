@@ -1,0 +1,164 @@
+// What the CPU kernels are made of: a small matrix product whose sums stay in registers,
+//   sums[i][j] = sum over k of a(i, k) * b[k][j]
+// with a broadcast and j along the vectors, and the copies that arrange its operands as Reals.
+#pragma once
+
+#include "../kernels.h"
+#include "cpu/vectors.h"
+
+#define SEQTRAIN_UNROLL_TILE _Pragma("GCC unroll 16")
+
+namespace seqtrain::block_sparse {
+
+// A tile of kTileHeight x kTileVectors sums leaves just enough registers for its operands.
+#if defined(CPU_CAPABILITY_AVX512) || defined(__aarch64__)
+constexpr int kTileHeight = 8;
+#else
+constexpr int kTileHeight = 4;
+#endif
+constexpr int kTileVectors = 3;
+constexpr int kCacheLine = 64;
+
+// Calls body.operator()<value>(), where the value is one of kValues.
+template <int... kValues, typename Body>
+SEQTRAIN_INLINE void with_constant(int value, Body body) {
+  ((value == kValues && (body.template operator()<kValues>(), true)) || ...);
+}
+
+template <typename Body>
+SEQTRAIN_INLINE void with_block_size(const Layout& layout, Body body) {
+  with_constant<8, 16, 32, 64, 128>(layout.size, body);
+}
+
+template <int kHeight, int kVectors>
+struct Tile {
+  Vector sums[kHeight][kVectors];
+
+  SEQTRAIN_INLINE Tile() {
+    for_each([&](int, int, Vector& sum) { sum = Vector(0); });
+  }
+
+  // a(i, k) is a[i * a_row + k * a_step], and b[k] starts at b[k * b_step].
+  template <typename T>
+  SEQTRAIN_INLINE void add_product(const Real* a, int a_row, int a_step, const T* b, int b_step, int depth) {
+#pragma GCC unroll 2
+    for (int k = 0; k < depth; ++k, a += a_step, b += b_step) {
+      Vector line[kVectors];
+      SEQTRAIN_UNROLL_TILE
+      for (int v = 0; v < kVectors; ++v) line[v] = load_reals(b + v * kLanes, kLanes);
+      SEQTRAIN_UNROLL_TILE
+      for (int i = 0; i < kHeight; ++i) {
+        const Vector factor(a[i * a_row]);
+        SEQTRAIN_UNROLL_TILE
+        for (int v = 0; v < kVectors; ++v) sums[i][v] = at::vec::fmadd(factor, line[v], sums[i][v]);
+      }
+    }
+  }
+
+  // The other way to vectorise: k lies along the vectors, and the lanes of sums[i][v] add up to a[i] . b[v].
+  SEQTRAIN_INLINE void add_dots(const Scalar* a, int a_row, const Real* b, int64_t b_row, int depth) {
+    for (int k = 0; k < depth; k += kLanes) {
+      for_each([&](int i, int j, Vector& sum) {
+        sum = at::vec::fmadd(load_reals(a + i * a_row + k, kLanes), Vector::loadu(b + j / kLanes * b_row + k), sum);
+      });
+    }
+  }
+
+  SEQTRAIN_INLINE void add_to(Real* totals, int stride, Real factor) {
+    for_each([&](int i, int j, Vector& sum) {
+      Real* total = totals + i * stride + j;
+      at::vec::fmadd(sum, Vector(factor), Vector::loadu(total)).store(total);
+    });
+  }
+
+  // Calls body(row, first column, sum).
+  template <typename Body>
+  SEQTRAIN_INLINE void for_each(Body body) {
+    SEQTRAIN_UNROLL_TILE
+    for (int i = 0; i < kHeight; ++i) {
+      SEQTRAIN_UNROLL_TILE
+      for (int v = 0; v < kVectors; ++v) body(i, v * kLanes, sums[i][v]);
+    }
+  }
+};
+
+template <typename T>
+SEQTRAIN_INLINE void prefetch(const T* elements, int count) {
+  for (int offset = 0; offset < count; offset += kCacheLine / sizeof(T)) __builtin_prefetch(elements + offset);
+}
+
+template <typename From, typename To>
+SEQTRAIN_INLINE void copy_lines(const From* from, int64_t from_stride, To* to, int64_t to_stride, int lines,
+                                int length) {
+  for (int line = 0; line < lines; ++line, from += from_stride, to += to_stride) {
+    for_each_vector(length, [&](int at, int count) { store_reals(to + at, load_reals(from + at, count), count); });
+  }
+}
+
+// `lines` and `length` are those of the source.
+template <typename From, typename To>
+void copy_transposed(const From* from, int64_t from_stride, To* to, int64_t to_stride, int lines, int length) {
+  constexpr int kSide = 16;
+  alignas(kCacheLine) Real square[kSide * kSide], turned[kSide * kSide] = {};
+  const auto turn = [&](int line, int at, auto height, auto width) {
+    copy_lines(from + line * from_stride + at, from_stride, square, kSide, height, width);
+    at::vec::transpose_mxn<Real, kSide, kSide>(square, kSide, turned, kSide);
+    copy_lines(turned, kSide, to + at * to_stride + line, to_stride, width, height);
+  };
+  for (int line = 0; line < lines; line += kSide) {
+    for (int at = 0; at < length; at += kSide) {
+      constexpr std::integral_constant<int, kSide> kWhole;
+      if (line + kSide <= lines && at + kSide <= length)
+        turn(line, at, kWhole, kWhole);
+      else
+        turn(line, at, lesser(kSide, lines - line), lesser(kSide, length - at));
+    }
+  }
+}
+
+// Copies some tokens' features as Reals: a line for each feature if `features_first`, and else one for each token.
+inline void pack(const Features& source, int64_t token, int tokens, int feature, int features, Real* to, int to_stride,
+                 bool features_first) {
+  const int64_t start = source.first ? feature * source.stride + token : token * source.stride + feature;
+  const Scalar* from = static_cast<const Scalar*>(source.data) + start;
+  const int lines = source.first ? features : tokens, length = source.first ? tokens : features;
+  if (source.first == features_first)
+    copy_lines(from, source.stride, to, to_stride, lines, length);
+  else
+    copy_transposed(from, source.stride, to, to_stride, lines, length);
+}
+
+// The blocks of a product's every output block in turn, without those that it skips.
+class BlockList {
+ public:
+  struct Entry {
+    int block, output, input;
+  };
+
+  BlockList(Context& context, const Product& product)
+      : entries_(context.scratch<Entry>(product.layout.blocks + 1)),
+        starts_(context.scratch<int>(product.output_blocks() + 1)) {
+    int count = 0;
+    for (int output = 0; output < product.output_blocks(); ++output) {
+      starts_[output] = count;
+      for (int input = 0; input < product.input_blocks(); ++input) {
+        // Writing every candidate spares a branch that a random layout makes unpredictable.
+        entries_[count] = {product.live_block(output, input), output, input};
+        count += entries_[count].block != kAbsent;
+      }
+    }
+    starts_[product.output_blocks()] = size_ = count;
+    entries_[count] = {};  // lets the last entry look ahead
+  }
+
+  int size() const { return size_; }
+  const Entry& operator[](int index) const { return entries_[index]; }
+  std::span<const Entry> of(int output) const { return {entries_ + starts_[output], entries_ + starts_[output + 1]}; }
+
+ private:
+  Entry* entries_;
+  int* starts_;
+  int size_;
+};
+
+}  // namespace seqtrain::block_sparse
