@@ -6,7 +6,14 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/transducer-loss.md", "docs/monotonic-attention.md", "docs/embedding-bag.md"]
+    "page",
+    [
+        "README.md",
+        "docs/transducer-loss.md",
+        "docs/monotonic-attention.md",
+        "docs/embedding-bag.md",
+        "docs/block-sparse-linear.md",
+    ],
 )
 def test_examples_run(page, pytestconfig):
     examples = re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / page).read_text("utf-8"), re.DOTALL)

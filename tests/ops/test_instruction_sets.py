@@ -12,7 +12,14 @@ import pytest
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="torch chooses among instruction sets only on x86-64")
 @pytest.mark.parametrize("capability", ["avx2", "default"])
 def test_the_ops_are_right_with_narrower_vectors(capability, pytestconfig):
-    selection = ["tests/ops/rnnt", "tests/ops/monotonic", "tests/ops/embedding_bag", "-m", "not slow and not cuda"]
+    selection = [
+        "tests/ops/rnnt",
+        "tests/ops/monotonic",
+        "tests/ops/embedding_bag",
+        "tests/ops/block_sparse",
+        "-m",
+        "not slow and not cuda",
+    ]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *selection, "-k", "random_problems or masked or nan_in"],
         env=os.environ | {"ATEN_CPU_CAPABILITY": capability},

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from seqtrain import ops
+from seqtrain.ops.block_sparse.layout import BLOCK_SIZES
+from tests.ops.block_sparse import cases as block_sparse
 from tests.ops.comparison import DTYPES, result_and_gradients
 from tests.ops.embedding_bag.cases import POOLINGS, problem
 from tests.ops.rnnt.cases import TDT, joint_case, logit_case
@@ -76,11 +78,21 @@ def run_embedding_bag_kernels(dtype):
         differentiate(functools.partial(case.bind(ops.embedding_bag), case.table), [case.weights])
 
 
+def run_block_sparse_kernels(dtype):
+    for size in BLOCK_SIZES:
+        layout = block_sparse.layout_of(size, kind="holes")
+        for tokens, storage, gate in [(7, "contiguous", None), (300, "strided", "fixed"), (136, "first", "trained")]:
+            case = block_sparse.problem("cuda", layout, tokens, dtype, gate=gate, storage=[storage] * 2)
+            results = [*case.run(), ops.block_sparse_weight_grad([case.x] * 9, [case.dy] * 9, layout, gate=case.gate)]
+            assert all(result.isfinite().all() for result in results)
+
+
 def run_every_kernel():
     for dtype in DTYPES:
         run_transducer_kernels(dtype)
         run_monotonic_kernels(dtype)
         run_embedding_bag_kernels(dtype)
+        run_block_sparse_kernels(dtype)
     # Enough tiles that each persistent block takes several.
     case = joint_case("cuda", [70, 60], [40, 33], 1100, 128, torch.bfloat16)
     differentiate(ops.rnnt_joint_loss, case[:4], *case[4:])
