@@ -1,6 +1,6 @@
 // output[o] = bias[o] + sum over the live blocks of gate * W input[i], with W transposed for dx.
 //
-// Tokens go in panels, which a thread packs as Reals and keeps while it takes output blocks from a shared counter.
+// Tokens go in panels, which a thread packs as words and keeps while it takes output blocks from a shared counter.
 // A wide panel has its tokens along the vectors, so that one tile shape suits every block size and the weight is read
 // as it is stored, in either direction. A few tokens would leave those lanes idle, so a narrow panel has its features
 // along the vectors instead. One thread sums an output block, in a fixed order.
@@ -12,7 +12,7 @@ namespace seqtrain::block_sparse {
 
 constexpr int kWideTokens = kTileVectors * kLanes, kNarrowTokens = kLanes / 2;
 
-template <int kSize>
+template <int kSize, int kDepth>
 class Panel {
  public:
   Panel(const Product& job, const BlockList& list, Real* inputs) : job_(job), list_(list), inputs_(inputs) {}
@@ -22,10 +22,11 @@ class Panel {
     token_ = token;
     tokens_ = lesser<int64_t>(kWideTokens, job_.input.tokens - token);
     narrow_ = kSize >= kLanes && tokens_ <= kNarrowTokens;
-    const int width = job_.input.width, stride = narrow_ ? width : round_up(tokens_, kLanes);
+    const int width = job_.input.width, lanes = round_up(tokens_, kLanes);
+    if (narrow_) return pack<1>(job_.input, token, tokens_, 0, width, false, inputs_, width);
     // Whatever idle lanes held might be subnormal, which is slow.
-    if (!narrow_ && stride != tokens_) std::fill_n(inputs_, int64_t(width) * stride, Real(0));
-    pack(job_.input, token, tokens_, 0, width, inputs_, stride, !narrow_);
+    if (lanes != tokens_) std::fill_n(inputs_, int64_t(width) / kDepth * lanes, Real(0));
+    pack<kDepth>(job_.input, token, tokens_, 0, width, true, inputs_, lanes);
   }
 
   void compute(int output) {
@@ -59,17 +60,19 @@ class Panel {
 
   template <int kVectors, bool kTransposed>
   __attribute__((noinline)) void add_wide(std::span<const Entry> entries) {
-    constexpr int kStride = kVectors * kLanes, kRow = kTransposed ? 1 : kSize, kStep = kTransposed ? kSize : 1;
-    constexpr bool kConverts = !std::is_same_v<Scalar, Real>;
-    alignas(kCacheLine) Real converted[kConverts ? kSize * kSize : 1];
+    constexpr int kStride = kVectors * kLanes, kSteps = kSize / kDepth;
+    constexpr int kRow = kTransposed ? 1 : kSteps, kStep = kTransposed ? kSize : 1;
+    // Reals are words as they are stored, and so are pairs that lie along a row.
+    constexpr bool kConverts = kDepth == 1 ? !std::is_same_v<Scalar, Real> : kTransposed;
+    alignas(kCacheLine) Real converted[kConverts ? kSteps * kSize : 1];
     for (const Entry& entry : entries) {
-      if constexpr (kConverts) copy_lines(weight(entry), 0, converted, 0, 1, kSize * kSize);
+      if constexpr (kConverts) pack_lines<kDepth>(weight(entry), kSize, converted, kSize, kSize, kSize);
       const Real* block = kConverts ? converted : reinterpret_cast<const Real*>(weight(entry));
-      const Real* input = inputs_ + int64_t(entry.input) * kSize * kStride;
+      const Real* input = inputs_ + int64_t(entry.input) * kSteps * kStride;
       for (int row = 0; row < kSize; row += kTileHeight) {
         prefetch(weight((&entry)[1]) + row * kSize, kTileHeight * kSize);
         Tile<kTileHeight, kVectors> tile;
-        tile.add_product(block + row * kRow, kRow, kStep, input, kStride, kSize);
+        tile.template add_product<kDepth>(block + row * kRow, kRow, kStep, input, kStride, kSteps);
         tile.add_to(totals_ + row * kStride, kStride, gate(entry));
       }
     }
@@ -122,11 +125,11 @@ class Panel {
 
   const Product& job_;
   const BlockList& list_;
-  Real* inputs_;  // (features, lanes), or (tokens, features) if narrow
+  Real* inputs_;  // (steps, lanes), or (tokens, features) if narrow
   int64_t token_ = -1;
   int tokens_ = 0;
   bool narrow_ = false;
-  alignas(kCacheLine) Real totals_[kSize * kWideTokens];  // likewise
+  alignas(kCacheLine) Real totals_[kSize * kWideTokens];  // (features, lanes), or the same
 };
 
 void multiply(Context& context, const Product& product) {
@@ -142,8 +145,8 @@ void multiply(Context& context, const Product& product) {
   const int64_t tasks = whole_panels + (panels - whole_panels) * outputs;
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, threads, 1, [&](int64_t thread, int64_t) {
-    with_block_size(product.layout, [&]<int kSize> {
-      Panel<kSize> panel(product, list, inputs + thread * room);
+    with_size_and_depth(product.layout, [&]<int kSize, int kDepth> {
+      Panel<kSize, kDepth> panel(product, list, inputs + thread * room);
       for (int64_t task; (task = next++) < tasks;) {
         if (task < whole_panels) {
           panel.load(task * kWideTokens);

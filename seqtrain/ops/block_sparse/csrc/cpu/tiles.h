@@ -1,10 +1,10 @@
 // What the CPU kernels are made of: a small matrix product whose sums stay in registers,
 //   sums[i][j] = sum over k of a(i, k) * b[k][j]
-// with a broadcast and j along the vectors, and the copies that arrange its operands as Reals.
+// with a broadcast and j along the vectors, and the copies that arrange its operands as words.
 #pragma once
 
 #include "../kernels.h"
-#include "cpu/vectors.h"
+#include "words.h"
 
 #define SEQTRAIN_UNROLL_TILE _Pragma("GCC unroll 16")
 
@@ -26,8 +26,10 @@ SEQTRAIN_INLINE void with_constant(int value, Body body) {
 }
 
 template <typename Body>
-SEQTRAIN_INLINE void with_block_size(const Layout& layout, Body body) {
-  with_constant<8, 16, 32, 64, 128>(layout.size, body);
+void with_size_and_depth(const Layout& layout, Body body) {
+  with_word_depth([&]<int kDepth> {
+    with_constant<8, 16, 32, 64, 128>(layout.size, [&]<int kSize> { body.template operator()<kSize, kDepth>(); });
+  });
 }
 
 template <int kHeight, int kVectors>
@@ -39,10 +41,10 @@ struct Tile {
   }
 
   // a(i, k) is a[i * a_row + k * a_step], and b[k] starts at b[k * b_step].
-  template <typename T>
-  SEQTRAIN_INLINE void add_product(const Real* a, int a_row, int a_step, const T* b, int b_step, int depth) {
+  template <int kDepth = 1, typename T>
+  SEQTRAIN_INLINE void add_product(const Real* a, int a_row, int a_step, const T* b, int b_step, int steps) {
 #pragma GCC unroll 2
-    for (int k = 0; k < depth; ++k, a += a_step, b += b_step) {
+    for (int k = 0; k < steps; ++k, a += a_step, b += b_step) {
       Vector line[kVectors];
       SEQTRAIN_UNROLL_TILE
       for (int v = 0; v < kVectors; ++v) line[v] = load_reals(b + v * kLanes, kLanes);
@@ -50,14 +52,14 @@ struct Tile {
       for (int i = 0; i < kHeight; ++i) {
         const Vector factor(a[i * a_row]);
         SEQTRAIN_UNROLL_TILE
-        for (int v = 0; v < kVectors; ++v) sums[i][v] = at::vec::fmadd(factor, line[v], sums[i][v]);
+        for (int v = 0; v < kVectors; ++v) sums[i][v] = multiply_add<kDepth>(factor, line[v], sums[i][v]);
       }
     }
   }
 
   // The other way to vectorise: k lies along the vectors, and the lanes of sums[i][v] add up to a[i] . b[v].
-  SEQTRAIN_INLINE void add_dots(const Scalar* a, int a_row, const Real* b, int64_t b_row, int depth) {
-    for (int k = 0; k < depth; k += kLanes) {
+  SEQTRAIN_INLINE void add_dots(const Scalar* a, int a_row, const Real* b, int64_t b_row, int length) {
+    for (int k = 0; k < length; k += kLanes) {
       for_each([&](int i, int j, Vector& sum) {
         sum = at::vec::fmadd(load_reals(a + i * a_row + k, kLanes), Vector::loadu(b + j / kLanes * b_row + k), sum);
       });
@@ -116,16 +118,29 @@ void copy_transposed(const From* from, int64_t from_stride, To* to, int64_t to_s
   }
 }
 
-// Copies some tokens' features as Reals: a line for each feature if `features_first`, and else one for each token.
-inline void pack(const Features& source, int64_t token, int tokens, int feature, int features, Real* to, int to_stride,
-                 bool features_first) {
-  const int64_t start = source.first ? feature * source.stride + token : token * source.stride + feature;
-  const Scalar* from = static_cast<const Scalar*>(source.data) + start;
-  const int lines = source.first ? features : tokens, length = source.first ? tokens : features;
-  if (source.first == features_first)
-    copy_lines(from, source.stride, to, to_stride, lines, length);
+template <int kDepth>
+SEQTRAIN_INLINE void pack_lines(const Scalar* from, int64_t from_stride, Real* to, int to_stride, int lines,
+                                int length) {
+  if constexpr (kDepth == 1)
+    copy_lines(from, from_stride, to, to_stride, lines, length);
   else
-    copy_transposed(from, source.stride, to, to_stride, lines, length);
+    pair_lines(from, from_stride, to, to_stride, lines, length);
+}
+
+// Packs a part of `source` as words, for a sum over its features or over its tokens. Each of the sum's steps gets a
+// line.
+template <int kDepth>
+void pack(const Features& source, int64_t token, int tokens, int feature, int features, bool over_features, Real* to,
+          int to_stride) {
+  const Scalar* from = static_cast<const Scalar*>(source.data) +
+                       (source.first ? feature * source.stride + token : token * source.stride + feature);
+  const int lines = source.first ? features : tokens, length = source.first ? tokens : features;
+  if (source.first != over_features) {
+    using Word = std::conditional_t<kDepth == 1, Scalar, Real>;
+    copy_transposed(reinterpret_cast<const Word*>(from), source.stride / kDepth, to, to_stride, lines, length / kDepth);
+  } else {
+    pack_lines<kDepth>(from, source.stride, to, to_stride, lines, length);
+  }
 }
 
 // The blocks of a product's every output block in turn, without those that it skips.

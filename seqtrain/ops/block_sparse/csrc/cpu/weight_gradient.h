@@ -1,6 +1,6 @@
 // dW[r, c] = scale * gate[r, c] * sum over the pairs' tokens of dy[r] x[c]^T
 //
-// The tokens of all pairs go in chunks. First the threads pack a chunk as Reals, block of features by block, so that
+// The tokens of all pairs go in chunks. First the threads pack a chunk as words, block of features by block, so that
 // a weight block's two operands are contiguous. Then they share out the weight blocks evenly, and add the chunk's sum
 // to each. The order of a sum does not depend on the number of threads.
 #pragma once
@@ -9,35 +9,37 @@
 
 namespace seqtrain::block_sparse {
 
-template <int kSize>
+template <int kSize, int kDepth>
 class WeightSum {
  public:
-  WeightSum(Context& context, const WeightGradient& job, int64_t tokens)
+  // A step of the sum covers kDepth tokens.
+  WeightSum(Context& context, const WeightGradient& job, int64_t steps)
       : job_(job),
         list_(context, {.layout = job.layout, .gate = job.gate}),
-        capacity_(lesser<int64_t>(tokens, kChunkTokens)),
-        remaining_(tokens),
+        capacity_(lesser<int64_t>(steps, kChunkSteps)),
+        remaining_(steps),
         x_(context.scratch<Real>(int64_t(job.layout.columns) * capacity_ * kLine)),
         dy_(context.scratch<Real>(int64_t(job.layout.rows) * capacity_ * kSize)),
         partial_(job.wide ? static_cast<Real*>(job.result)
-                          : context.scratch<Real>(tokens > capacity_ ? job.layout.blocks * kArea : 0)) {
+                          : context.scratch<Real>(steps > capacity_ ? job.layout.blocks * kArea : 0)) {
     if constexpr (kLine != kSize) std::fill_n(x_, int64_t(job.layout.columns) * capacity_ * kLine, Real(0));
     if (job.gate && !job.accumulate) zero_skipped_blocks();
   }
 
   void add(const Pair& pair) {
     for (int64_t token = 0; token < pair.x.tokens;) {
-      const int count = lesser<int64_t>(capacity_ - filled_, pair.x.tokens - token);
+      const int count = lesser<int64_t>((capacity_ - filled_) * kDepth, pair.x.tokens - token),
+                steps = ceil_div(count, kDepth);
       pack_blocks(pair.x, token, count, x_, kLine);
       pack_blocks(pair.dy, token, count, dy_, kSize);
-      token += count, filled_ += count, remaining_ -= count;
+      token += count, filled_ += steps, remaining_ -= steps;
       if (filled_ == capacity_ || remaining_ == 0) add_chunk();
     }
   }
 
  private:
-  static constexpr int kChunkTokens = 256;
-  static constexpr int kLine = greater(kSize, kLanes);  // a packed token of x fills whole vectors
+  static constexpr int kChunkSteps = 256;
+  static constexpr int kLine = greater(kSize, kLanes);  // a packed step of x fills whole vectors
   static constexpr int kVectors = lesser(kLine / kLanes, 2), kHeight = lesser(kSize, 2 * kTileHeight / kVectors);
   static constexpr int64_t kArea = kSize * kSize;
 
@@ -52,12 +54,12 @@ class WeightSum {
 
   void pack_blocks(const Features& source, int64_t token, int count, Real* packed, int line) const {
     // A few tokens at a time, so that the source is read along its lines.
-    const int step = source.first ? count : 8;
+    const int run = source.first ? count : 8;
     at::parallel_for(0, source.width / kSize, rows_per_thread(count * kSize), [&](int64_t begin, int64_t end) {
-      for (int done = 0; done < count; done += step) {
+      for (int done = 0; done < count; done += run) {
         for (int64_t block = begin; block < end; ++block) {
-          Real* to = packed + (block * capacity_ + filled_ + done) * line;
-          pack(source, token + done, lesser(step, count - done), block * kSize, kSize, to, line, false);
+          Real* to = packed + (block * capacity_ + filled_ + done / kDepth) * line;
+          pack<kDepth>(source, token + done, lesser(run, count - done), block * kSize, kSize, false, to, line);
         }
       }
     });
@@ -91,7 +93,7 @@ class WeightSum {
     for (int column = 0; column < kSize; column += kVectors * kLanes) {
       for (int row = 0; row < kSize; row += kHeight) {
         Tile<kHeight, kVectors> tile;
-        tile.add_product(dy + row, 1, kSize, x + column, kLine, filled_);
+        tile.template add_product<kDepth>(dy + row, 1, kSize, x + column, kLine, filled_);
         const int64_t corner = entry.block * kArea + row * kSize + column;
         tile.for_each([&](int i, int j, Vector& sum) {
           const int64_t at = corner + i * kSize + j;
@@ -113,10 +115,10 @@ class WeightSum {
 };
 
 void differentiate_weight(Context& context, const WeightGradient& gradient, std::span<const Pair> pairs) {
-  int64_t tokens = 0;
-  for (const Pair& pair : pairs) tokens += pair.x.tokens;
-  with_block_size(gradient.layout, [&]<int kSize> {
-    WeightSum<kSize> sum(context, gradient, tokens);
+  with_size_and_depth(gradient.layout, [&]<int kSize, int kDepth> {
+    int64_t steps = 0;
+    for (const Pair& pair : pairs) steps += ceil_div(pair.x.tokens, kDepth);
+    WeightSum<kSize, kDepth> sum(context, gradient, steps);
     for (const Pair& pair : pairs) sum.add(pair);
   });
 }
