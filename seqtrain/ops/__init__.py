@@ -1,5 +1,9 @@
 """Fused CUDA and C++ operators for PyTorch. Importing compiles nothing: each builds on first use."""
 
+from seqtrain.ops.block_sparse.function import block_sparse_linear
+from seqtrain.ops.block_sparse.layout import BlockLayout
+from seqtrain.ops.block_sparse.module import BlockSparseLinear
+from seqtrain.ops.block_sparse.weight_grad import block_sparse_weight_grad
 from seqtrain.ops.embedding_bag.function import embedding_bag
 from seqtrain.ops.embedding_bag.module import EmbeddingBag
 from seqtrain.ops.monotonic.alignment import MonotonicAlignment, monotonic_alignment
@@ -14,12 +18,16 @@ from seqtrain.ops.rowwise.exchange import average_sparse_gradients, exclude_tabl
 from seqtrain.ops.rowwise.tables import sparse_tables
 
 __all__ = [
+    "BlockLayout",
+    "BlockSparseLinear",
     "EmbeddingBag",
     "MonotonicAlignment",
     "RNNTJointLoss",
     "RNNTLoss",
     "RowwiseAdamW",
     "average_sparse_gradients",
+    "block_sparse_linear",
+    "block_sparse_weight_grad",
     "clip_grad_norm_",
     "clip_grad_value_",
     "embedding_bag",
