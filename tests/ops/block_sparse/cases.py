@@ -8,6 +8,8 @@ from seqtrain.ops import BlockLayout, block_sparse_linear, block_sparse_weight_g
 from seqtrain.ops.block_sparse import reference
 from tests.ops.comparison import BOUNDS, assert_close, result_and_gradients
 
+MANY_TOKENS = 6008  # with the default layout, enough that a GPU does not share out the rows
+
 
 def layout_of(size, in_features=328, out_features=264, kind="random"):
     """Rounds the features up to whole blocks. The defaults then fill no larger tile than they must."""

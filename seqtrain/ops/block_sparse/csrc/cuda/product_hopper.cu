@@ -25,10 +25,7 @@ constexpr uint32_t kNoInput = 1;  // a step is aligned
 template <int kSize, bool kFeaturesFirst>
 struct Plan : Grouping<kSize> {
   static constexpr bool kFirst = kFeaturesFirst;
-#ifndef SPLIT
-#define SPLIT 16
-#endif
-  static constexpr bool kSplitsRows = kSize <= SPLIT;
+  static constexpr bool kSplitsRows = kSize == 16;
   static constexpr int kTokens = kSize >= 64 ? 256 : 128, kPanelBytes = kTokens / kBandTokens * kBandBytes;
   // A warpgroup's:
   static constexpr int kBands = kTokens / kBandTokens / (kSplitsRows ? 1 : kConsumers);
