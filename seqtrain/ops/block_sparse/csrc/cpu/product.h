@@ -2,15 +2,15 @@
 //
 // Tokens go in panels, which a thread packs as words and keeps while it takes output blocks from a shared counter.
 // A wide panel has its tokens along the vectors, so that one tile shape suits every block size and the weight is read
-// as it is stored, in either direction. A few tokens would leave those lanes idle, so a narrow panel has its features
-// along the vectors instead. One thread sums an output block, in a fixed order.
+// as it is stored, in either direction. One or two tokens would leave those lanes idle, so a narrow panel has its
+// features along the vectors instead. One thread sums an output block, in a fixed order.
 #pragma once
 
 #include "tiles.h"
 
 namespace seqtrain::block_sparse {
 
-constexpr int kWideTokens = kTileVectors * kLanes, kNarrowTokens = kLanes / 2;
+constexpr int kWideTokens = kTileVectors * kLanes, kNarrowTokens = 2;
 
 template <int kSize, int kDepth>
 class Panel {
@@ -32,6 +32,7 @@ class Panel {
   void compute(int output) {
     const int64_t stride = int64_t(job_.output_blocks()) * kSize;
     Scalar* destination = static_cast<Scalar*>(job_.output) + token_ * stride + output * kSize;
+
     Real bias[kSize] = {};
     if (job_.bias) copy_lines(static_cast<const Scalar*>(job_.bias) + output * kSize, 0, bias, 0, 1, kSize);
     if (narrow_) {
@@ -79,46 +80,41 @@ class Panel {
   }
 
   void add_narrow(std::span<const Entry> entries) {
-    for (int token = 0; token < tokens_; token += kTileVectors) {
-      with_constant<1, 2, kTileVectors>(lesser(kTileVectors, tokens_ - token), [&]<int kTokens> {
-        const Real* inputs = inputs_ + int64_t(token) * job_.input.width;
-        Real* totals = totals_ + token * kSize;
-        job_.transposed ? add_weight_rows<kTokens>(entries, inputs, totals)
-                        : add_dots<kTokens>(entries, inputs, totals);
-      });
-    }
+    with_constant<1, kNarrowTokens>(tokens_, [&]<int kTokens> {
+      job_.transposed ? add_weight_rows<kTokens>(entries) : add_dots<kTokens>(entries);
+    });
   }
 
   // dx is a sum of the weight's rows.
   template <int kTokens>
-  void add_weight_rows(std::span<const Entry> entries, const Real* inputs, Real* totals) {
+  void add_weight_rows(std::span<const Entry> entries) {
     constexpr int kVectors = lesser(kSize / kLanes, kTileHeight / 2);
     for (const Entry& entry : entries) {
       prefetch(weight((&entry)[1]), kSize * kSize);
       for (int column = 0; column < kSize; column += kVectors * kLanes) {
         Tile<kTokens, kVectors> tile;
-        tile.add_product(inputs + entry.input * kSize, job_.input.width, 1, weight(entry) + column, kSize, kSize);
-        tile.add_to(totals + column, kSize, gate(entry));
+        tile.add_product(inputs_ + entry.input * kSize, job_.input.width, 1, weight(entry) + column, kSize, kSize);
+        tile.add_to(totals_ + column, kSize, gate(entry));
       }
     }
   }
 
   // y holds dot products with the weight's rows, whose lanes are added up once, after the last block.
   template <int kTokens>
-  void add_dots(std::span<const Entry> entries, const Real* inputs, Real* totals) {
+  void add_dots(std::span<const Entry> entries) {
     constexpr int kStride = kTokens * kLanes;
     alignas(kCacheLine) Real lanes[kSize * kStride] = {};
     for (const Entry& entry : entries) {
       for (int row = 0; row < kSize; row += kTileHeight) {
         prefetch(weight((&entry)[1]) + row * kSize, kTileHeight * kSize);
         Tile<kTileHeight, kTokens> tile;
-        tile.add_dots(weight(entry) + row * kSize, kSize, inputs + entry.input * kSize, job_.input.width, kSize);
+        tile.add_dots(weight(entry) + row * kSize, kSize, inputs_ + entry.input * kSize, job_.input.width, kSize);
         tile.add_to(lanes + row * kStride, kStride, gate(entry));
       }
     }
     for (int row = 0; row < kSize; ++row) {
       for (int token = 0; token < kTokens; ++token)
-        totals[token * kSize + row] +=
+        totals_[token * kSize + row] +=
             fold_lanes(Vector::loadu(lanes + row * kStride + token * kLanes), std::plus<Real>());
     }
   }

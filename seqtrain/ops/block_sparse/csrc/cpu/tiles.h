@@ -43,7 +43,8 @@ struct Tile {
   // a(i, k) is a[i * a_row + k * a_step], and b[k] starts at b[k * b_step].
   template <int kDepth = 1, typename T>
   SEQTRAIN_INLINE void add_product(const Real* a, int a_row, int a_step, const T* b, int b_step, int steps) {
-#pragma GCC unroll 2
+    // Between the turns of a loop, GCC keeps the sums of paired words on the stack.
+    SEQTRAIN_UNROLL_TILE
     for (int k = 0; k < steps; ++k, a += a_step, b += b_step) {
       Vector line[kVectors];
       SEQTRAIN_UNROLL_TILE
