@@ -119,7 +119,7 @@ class BlockSparseLinear(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + "mask"] = self.layout.mask
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         *_, missing_keys, _, errors = others
         layout = self.layout
         if (mask := state_dict.pop(prefix + "mask", None)) is None:
