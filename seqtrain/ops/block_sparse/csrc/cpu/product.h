@@ -1,6 +1,6 @@
 // output[o] = bias[o] + sum over the live blocks of gate * W input[i], with W transposed for dx.
 //
-// Tokens go in panels, which a thread packs as words and keeps while it takes output blocks from a shared counter.
+// Tokens go in panels, which a thread packs as words and keeps while it takes runs of output blocks in turn.
 // A wide panel has its tokens along the vectors, so that one tile shape suits every block size and the weight is read
 // as it is stored, in either direction. One or two tokens would leave those lanes idle, so a narrow panel has its
 // features along the vectors instead. One thread sums an output block, in a fixed order.
@@ -11,6 +11,8 @@
 namespace seqtrain::block_sparse {
 
 constexpr int kWideTokens = kTileVectors * kLanes, kNarrowTokens = 2;
+// Of a shared panel: enough to even out the threads' loads, and few enough that they seldom meet at a cache line.
+constexpr int kPartsPerThread = 4;
 
 template <int kSize, int kDepth>
 class Panel {
@@ -138,19 +140,18 @@ void multiply(Context& context, const Product& product) {
   Real* inputs = context.scratch<Real>(threads * room);
   // A task is a whole panel while each thread can expect another, since sharing a panel means packing it twice.
   const int64_t whole_panels = greater<int64_t>(panels - threads, 0) / threads * threads;
-  const int64_t tasks = whole_panels + (panels - whole_panels) * outputs;
+  const int parts = lesser(outputs, kPartsPerThread * threads);
+  const int64_t tasks = whole_panels + (panels - whole_panels) * parts;
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, threads, 1, [&](int64_t thread, int64_t) {
     with_size_and_depth(product.layout, [&]<int kSize, int kDepth> {
       Panel<kSize, kDepth> panel(product, list, inputs + thread * room);
       for (int64_t task; (task = next++) < tasks;) {
-        if (task < whole_panels) {
-          panel.load(task * kWideTokens);
-          for (int output = 0; output < outputs; ++output) panel.compute(output);
-        } else {
-          panel.load((whole_panels + (task - whole_panels) / outputs) * kWideTokens);
-          panel.compute((task - whole_panels) % outputs);
-        }
+        const bool whole = task < whole_panels;
+        const int64_t shared = task - whole_panels, part = shared % parts;
+        panel.load((whole ? task : whole_panels + shared / parts) * kWideTokens);
+        const int begin = whole ? 0 : part * outputs / parts, end = whole ? outputs : (part + 1) * outputs / parts;
+        for (int output = begin; output < end; ++output) panel.compute(output);
       }
     });
   });
