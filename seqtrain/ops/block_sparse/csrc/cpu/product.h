@@ -1,16 +1,18 @@
 // output[o] = bias[o] + sum over the live blocks of gate * W input[i], with W transposed for dx.
 //
-// Tokens go in panels, which a thread packs as words and keeps while it takes output blocks from a shared counter.
+// Tokens go in panels, which a thread packs as words and keeps while it takes runs of output blocks in turn.
 // A wide panel has its tokens along the vectors, so that one tile shape suits every block size and the weight is read
-// as it is stored, in either direction. A few tokens would leave those lanes idle, so a narrow panel has its features
-// along the vectors instead. One thread sums an output block, in a fixed order.
+// as it is stored, in either direction. One or two tokens would leave those lanes idle, so a narrow panel has its
+// features along the vectors instead. One thread sums an output block, in a fixed order.
 #pragma once
 
 #include "tiles.h"
 
 namespace seqtrain::block_sparse {
 
-constexpr int kWideTokens = kTileVectors * kLanes, kNarrowTokens = kLanes / 2;
+constexpr int kWideTokens = kTileVectors * kLanes, kNarrowTokens = 2;
+// Of a shared panel: enough to even out the threads' loads, and few enough that they seldom meet at a cache line.
+constexpr int kPartsPerThread = 4;
 
 template <int kSize, int kDepth>
 class Panel {
@@ -32,6 +34,7 @@ class Panel {
   void compute(int output) {
     const int64_t stride = int64_t(job_.output_blocks()) * kSize;
     Scalar* destination = static_cast<Scalar*>(job_.output) + token_ * stride + output * kSize;
+
     Real bias[kSize] = {};
     if (job_.bias) copy_lines(static_cast<const Scalar*>(job_.bias) + output * kSize, 0, bias, 0, 1, kSize);
     if (narrow_) {
@@ -79,46 +82,41 @@ class Panel {
   }
 
   void add_narrow(std::span<const Entry> entries) {
-    for (int token = 0; token < tokens_; token += kTileVectors) {
-      with_constant<1, 2, kTileVectors>(lesser(kTileVectors, tokens_ - token), [&]<int kTokens> {
-        const Real* inputs = inputs_ + int64_t(token) * job_.input.width;
-        Real* totals = totals_ + token * kSize;
-        job_.transposed ? add_weight_rows<kTokens>(entries, inputs, totals)
-                        : add_dots<kTokens>(entries, inputs, totals);
-      });
-    }
+    with_constant<1, kNarrowTokens>(tokens_, [&]<int kTokens> {
+      job_.transposed ? add_weight_rows<kTokens>(entries) : add_dots<kTokens>(entries);
+    });
   }
 
   // dx is a sum of the weight's rows.
   template <int kTokens>
-  void add_weight_rows(std::span<const Entry> entries, const Real* inputs, Real* totals) {
+  void add_weight_rows(std::span<const Entry> entries) {
     constexpr int kVectors = lesser(kSize / kLanes, kTileHeight / 2);
     for (const Entry& entry : entries) {
       prefetch(weight((&entry)[1]), kSize * kSize);
       for (int column = 0; column < kSize; column += kVectors * kLanes) {
         Tile<kTokens, kVectors> tile;
-        tile.add_product(inputs + entry.input * kSize, job_.input.width, 1, weight(entry) + column, kSize, kSize);
-        tile.add_to(totals + column, kSize, gate(entry));
+        tile.add_product(inputs_ + entry.input * kSize, job_.input.width, 1, weight(entry) + column, kSize, kSize);
+        tile.add_to(totals_ + column, kSize, gate(entry));
       }
     }
   }
 
   // y holds dot products with the weight's rows, whose lanes are added up once, after the last block.
   template <int kTokens>
-  void add_dots(std::span<const Entry> entries, const Real* inputs, Real* totals) {
+  void add_dots(std::span<const Entry> entries) {
     constexpr int kStride = kTokens * kLanes;
     alignas(kCacheLine) Real lanes[kSize * kStride] = {};
     for (const Entry& entry : entries) {
       for (int row = 0; row < kSize; row += kTileHeight) {
         prefetch(weight((&entry)[1]) + row * kSize, kTileHeight * kSize);
         Tile<kTileHeight, kTokens> tile;
-        tile.add_dots(weight(entry) + row * kSize, kSize, inputs + entry.input * kSize, job_.input.width, kSize);
+        tile.add_dots(weight(entry) + row * kSize, kSize, inputs_ + entry.input * kSize, job_.input.width, kSize);
         tile.add_to(lanes + row * kStride, kStride, gate(entry));
       }
     }
     for (int row = 0; row < kSize; ++row) {
       for (int token = 0; token < kTokens; ++token)
-        totals[token * kSize + row] +=
+        totals_[token * kSize + row] +=
             fold_lanes(Vector::loadu(lanes + row * kStride + token * kLanes), std::plus<Real>());
     }
   }
@@ -142,19 +140,18 @@ void multiply(Context& context, const Product& product) {
   Real* inputs = context.scratch<Real>(threads * room);
   // A task is a whole panel while each thread can expect another, since sharing a panel means packing it twice.
   const int64_t whole_panels = greater<int64_t>(panels - threads, 0) / threads * threads;
-  const int64_t tasks = whole_panels + (panels - whole_panels) * outputs;
+  const int parts = lesser(outputs, kPartsPerThread * threads);
+  const int64_t tasks = whole_panels + (panels - whole_panels) * parts;
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, threads, 1, [&](int64_t thread, int64_t) {
     with_size_and_depth(product.layout, [&]<int kSize, int kDepth> {
       Panel<kSize, kDepth> panel(product, list, inputs + thread * room);
       for (int64_t task; (task = next++) < tasks;) {
-        if (task < whole_panels) {
-          panel.load(task * kWideTokens);
-          for (int output = 0; output < outputs; ++output) panel.compute(output);
-        } else {
-          panel.load((whole_panels + (task - whole_panels) / outputs) * kWideTokens);
-          panel.compute((task - whole_panels) % outputs);
-        }
+        const bool whole = task < whole_panels;
+        const int64_t shared = task - whole_panels, part = shared % parts;
+        panel.load((whole ? task : whole_panels + shared / parts) * kWideTokens);
+        const int begin = whole ? 0 : part * outputs / parts, end = whole ? outputs : (part + 1) * outputs / parts;
+        for (int output = begin; output < end; ++output) panel.compute(output);
       }
     });
   });
