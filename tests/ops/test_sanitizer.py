@@ -85,8 +85,8 @@ def run_block_sparse_kernels(dtype):
             case = block_sparse.problem("cuda", layout, tokens, dtype, gate=gate, storage=[storage] * 2)
             results = [*case.run(), ops.block_sparse_weight_grad([case.x] * 9, [case.dy] * 9, layout, gate=case.gate)]
             assert all(result.isfinite().all() for result in results)
-        for storage in ("contiguous", "first"):
-            block_sparse.problem("cuda", layout, block_sparse.MANY_TOKENS, dtype, storage=[storage] * 2).run()
+        for storage in (["contiguous"] * 2, ["first"] * 2):  # initcheck faults torch's own long sum for a bias
+            block_sparse.problem("cuda", layout, block_sparse.MANY_TOKENS, dtype, bias=False, storage=storage).run()
 
 
 def run_every_kernel():

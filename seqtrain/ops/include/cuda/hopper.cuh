@@ -54,9 +54,6 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
-  __device__ __forceinline__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
   __device__ __forceinline__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
@@ -66,6 +63,14 @@ struct Barrier {
         "{ .reg .b32 twin;\n mapa.shared::cluster.u32 twin, %0, %1;\n"
         "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()),
         "r"(rank)
+        : "memory");
+  }
+  // Stores to the twin of `destination` in another block, and counts its 4 bytes at this barrier's twin there.
+  __device__ __forceinline__ void send(int rank, int* destination, int value) {
+    asm volatile(
+        "{ .reg .b32 twin, place;\n mapa.shared::cluster.u32 twin, %0, %2;\n mapa.shared::cluster.u32 place, %1, %2;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [place], %3, [twin]; }" ::"r"(address()),
+        "r"(shared_address(destination)), "r"(rank), "r"(value)
         : "memory");
   }
   __device__ __forceinline__ void wait(int parity) {
@@ -116,18 +121,14 @@ __device__ __forceinline__ void multicast_box(uint32_t destination, const CUtens
       : "memory");
 }
 
-__device__ __forceinline__ void copy_bytes(uint32_t destination, const void* source, int bytes, Barrier& full) {
+// The same for contiguous bytes.
+__device__ __forceinline__ void multicast_bytes(uint32_t destination, const void* source, int bytes, Barrier& full,
+                                                int blocks) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
-      "l"(source), "r"(bytes), "r"(full.address())
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+      "%4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(full.address()), "h"(uint16_t((1 << blocks) - 1))
       : "memory");
-}
-
-// True in one lane of a whole warp. Unlike a test of the lane's number, it leaves the warp's values uniform.
-__device__ __forceinline__ bool elected() {
-  int chosen;
-  asm volatile("{ .reg .pred p;\n elect.sync _|p, 0xffffffff;\n selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
-  return chosen;
 }
 
 // A value that all lanes hold, in a way that tells the assembler so. Descriptors must end up in uniform registers.

@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarp, 1)
                                                                    step + slice > 0);
     commit_products();
     await_products<1>();
-    if (step > 0 && threadIdx.x % kWarp == 0) ring.empty[(step - 1) % kStages].arrive();
+    if (step > 0 && threadIdx.x % kWarp == 0) ring.empty[(step - 1) % kStages].arrive_expecting(0);
   }
   await_products<0>();
   pin(sums);

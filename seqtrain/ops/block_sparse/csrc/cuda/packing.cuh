@@ -29,7 +29,7 @@ struct Grouping {
 
 struct alignas(16) Step {
   uint64_t live;  // bit row * kAcross + column of each unit
-  uint32_t first_unit;
+  int64_t first_unit;
 };
 
 struct Schedule {
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kPackingThreads)
       live |= uint64_t(__ballot_sync(kAllLanes, block != kAbsent)) << round;
       if (block != kAbsent) blocks[__popcll(live & ((1ull << place) - 1))] = block;
     }
-    if (threadIdx.x == 0) schedule.steps[blockIdx.x] = {live, uint32_t(first)}, count = __popcll(live);
+    if (threadIdx.x == 0) schedule.steps[blockIdx.x] = {live, first}, count = __popcll(live);
     if (threadIdx.x == 0 && blockIdx.x == 0) *schedule.tiles_taken = 0;
   }
   __syncthreads();

@@ -2,9 +2,9 @@
 // and for each term dot(sources[source], partners[id(s)]).
 //
 // A group of lanes walks one column slice of one chunk of terms (plan.cuh), and writes a total whenever the segment
-// changes. So the work is even, however long the segments are. Blocks run slice by slice, and others among them write
-// the empty segments' zeros, so each row is written once. A second kernel merges the pieces of the segments that were
-// cut. A third sums the slices' dot products.
+// changes. So the work is even, however long the segments are. Blocks run slice by slice. A second kernel merges the
+// pieces of the segments that were cut and writes the empty segments' zeros, so each row is written once. A third sums
+// the slices' dot products.
 #include "columns.cuh"
 #include "plan.cuh"
 
@@ -74,43 +74,14 @@ struct OpenSegment {
   }
 };
 
-// A warp writes the empty ones among `span` <= kWarp segments.
-template <bool kAligned>
-__device__ __forceinline__ void zero_empty_segments(const Reduction& job, int first, int span) {
-  const int lane = threadIdx.x % kWarp, slices = ceil_div(job.dim, kWarp * kVector);
-  const bool is_empty = lane < span && first + lane < job.terms.segments && !job.terms.occupied[first + lane];
-  for (unsigned left = __ballot_sync(kAllLanes, is_empty); left; left &= left - 1) {
-    const int segment = first + __ffs(left) - 1;
-#pragma unroll 1
-    for (int slice = 0; slice < slices; ++slice) {
-      const Columns<kAligned> columns(job.dim, slice, kWarp, lane);
-      columns.store(job.totals, segment, [](int) { return Real(0); });
-      if (job.combine == Combine::max) columns.for_each([&](int j) { *columns.at(job.winners, segment, j) = kNone; });
-    }
-  }
-}
-
-// Of all blocks, `count` zero the empty segments, `span` to a warp. They are spread evenly among those that sum, so
-// that their writes fill the bandwidth that the others leave.
-struct Zeroing {
-  int count, span;
-};
-
 template <Combine kCombine, bool kDots, bool kAligned>
 __global__ void __launch_bounds__(kThreads, resident_blocks(kCombine, kDots, kAligned))
-    reduce_kernel(Reduction job, Plan plan, Zeroing zeroing) {
+    reduce_kernel(Reduction job, Plan plan) {
   using Values = typename Columns<kAligned>::Values;
   await_previous_kernel();
   const Terms& terms = job.terms;
-  const auto zeroing_before = [&](unsigned block) { return int(uint64_t(block) * zeroing.count / gridDim.x); };
-  const int earlier = zeroing_before(blockIdx.x), block = blockIdx.x - earlier;
-  if (zeroing_before(blockIdx.x + 1) > earlier) {
-    zero_empty_segments<kAligned>(job, (earlier * (kThreads / kWarp) + threadIdx.x / kWarp) * zeroing.span,
-                                  zeroing.span);
-    return;
-  }
-  const int slice = block / plan.blocks_per_slice, lane = threadIdx.x & (plan.lanes - 1);
-  const int chunk = (int64_t(block % plan.blocks_per_slice) * kThreads + threadIdx.x) >> (__ffs(plan.lanes) - 1);
+  const int slice = blockIdx.x / plan.blocks_per_slice, lane = threadIdx.x & (plan.lanes - 1);
+  const int chunk = (int64_t(blockIdx.x % plan.blocks_per_slice) * kThreads + threadIdx.x) >> (__ffs(plan.lanes) - 1);
   const Columns<kAligned> columns(job.dim, slice, plan.lanes, lane);
 
   const int marked = plan.marked(terms, chunk);
@@ -206,11 +177,34 @@ __device__ __forceinline__ void merge_pieces(const Reduction& job, const Plan& p
   __syncthreads();
 }
 
-template <typename Piece>
-__global__ void __launch_bounds__(kThreads) merge_kernel(Reduction job, Plan plan) {
+// A warp writes the empty ones among `span` <= kWarp segments.
+template <bool kAligned>
+__device__ __forceinline__ void zero_empty_segments(const Reduction& job, int first, int span) {
+  const int lane = threadIdx.x % kWarp, slices = ceil_div(job.dim, kWarp * kVector);
+  const bool is_empty = lane < span && first + lane < job.terms.segments && !job.terms.occupied[first + lane];
+  for (unsigned left = __ballot_sync(kAllLanes, is_empty); left; left &= left - 1) {
+    const int segment = first + __ffs(left) - 1;
+#pragma unroll 1
+    for (int slice = 0; slice < slices; ++slice) {
+      const Columns<kAligned> columns(job.dim, slice, kWarp, lane);
+      columns.store(job.totals, segment, [](int) { return Real(0); });
+      if (job.combine == Combine::max) columns.for_each([&](int j) { *columns.at(job.winners, segment, j) = kNone; });
+    }
+  }
+}
+
+// Merging waits on memory and zeroing fills its bandwidth, so the two share a launch.
+template <typename Piece, bool kAligned>
+__global__ void __launch_bounds__(kThreads) finish_kernel(Reduction job, Plan plan, int merging_blocks, int span) {
   await_previous_kernel();
+  const int block = blockIdx.x;
+  if (block >= merging_blocks) {
+    zero_empty_segments<kAligned>(job, ((block - merging_blocks) * (kThreads / kWarp) + threadIdx.x / kWarp) * span,
+                                  span);
+    return;
+  }
   const int tasks = *job.terms.merge_count;
-  for (int task = blockIdx.x; task < tasks; task += gridDim.x) merge_pieces<Piece>(job, plan, Merge(plan.merges[task]));
+  for (int task = block; task < tasks; task += merging_blocks) merge_pieces<Piece>(job, plan, Merge(plan.merges[task]));
 }
 
 __global__ void __launch_bounds__(kThreads) d_weights_kernel(Reduction job, Plan plan) {
@@ -220,6 +214,14 @@ __global__ void __launch_bounds__(kThreads) d_weights_kernel(Reduction job, Plan
   Real dot = 0;
   for (int slice = 0; slice < plan.slices; ++slice) dot += plan.dots[int64_t(slice) * job.terms.count + position];
   static_cast<Scalar*>(job.d_weights)[position] = Scalar(job.terms.shares ? dot * job.terms.shares[position] : dot);
+}
+
+template <typename Piece, bool kAligned>
+void finish(Context& context, const Reduction& job, const Plan& plan) {
+  const int merging = lesser<int64_t>(plan.most_merges(job.dim), kMergingBlocksPerMultiprocessor * multiprocessors());
+  const int span = clamped<int64_t>(kZeroedBytesPerWarp / (job.dim * sizeof(Scalar)), 1, kWarp);
+  const int64_t zeroing = job.terms.occupied ? ceil_div(job.terms.segments, span * (kThreads / kWarp)) : 0;
+  launch(context, finish_kernel<Piece, kAligned>, {merging + zeroing, kThreads}, job, plan, merging, span);
 }
 
 template <Combine kCombine, bool kDots>
@@ -234,16 +236,12 @@ void run(Context& context, const Reduction& job) {
     plan.dots = dots_are_final ? static_cast<Real*>(job.d_weights)
                                : context.scratch<Real>(int64_t(plan.slices) * job.terms.count);
   }
-  const int span = clamped<int64_t>(kZeroedBytesPerWarp / (job.dim * sizeof(Scalar)), 1, kWarp);
-  const Zeroing zeroing{job.totals && job.terms.occupied ? ceil_div(job.terms.segments, span * (kThreads / kWarp)) : 0,
-                        span};
-  launch(context, job.dim % kVector == 0 ? reduce_kernel<kCombine, kDots, true> : reduce_kernel<kCombine, kDots, false>,
-         {int64_t(plan.slices) * plan.blocks_per_slice + zeroing.count, kThreads}, job, plan, zeroing);
-  if (job.totals) {
-    const int64_t blocks =
-        lesser<int64_t>(plan.most_merges(job.dim), kMergingBlocksPerMultiprocessor * multiprocessors());
-    launch(context, merge_kernel<Total<kCombine>>, {blocks, kThreads}, job, plan);
-  }
+  with_constant(job.dim % kVector == 0, [&](auto aligned) {
+    constexpr bool kAligned = decltype(aligned)::value;
+    launch(context, reduce_kernel<kCombine, kDots, kAligned>, {int64_t(plan.slices) * plan.blocks_per_slice, kThreads},
+           job, plan);
+    if (job.totals) finish<Total<kCombine>, kAligned>(context, job, plan);
+  });
   if (kDots && !dots_are_final)
     launch(context, d_weights_kernel, {ceil_div(job.terms.count, kThreads), kThreads}, job, plan);
 }
