@@ -30,6 +30,13 @@ void take_in_turn(int64_t tasks, int64_t total_cost, Body body) {
   });
 }
 
+constexpr int kCacheLine = 64;
+
+template <typename T>
+SEQTRAIN_INLINE void prefetch(const T* elements, int count) {
+  for (int offset = 0; offset < count; offset += kCacheLine / sizeof(T)) __builtin_prefetch(elements + offset);
+}
+
 // Calls body(offset, count) for each vector of a row; only the last may be short.
 template <typename Body>
 SEQTRAIN_INLINE void for_each_vector(int size, Body body) {

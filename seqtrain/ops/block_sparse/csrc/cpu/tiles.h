@@ -17,7 +17,6 @@ constexpr int kTileHeight = 8;
 constexpr int kTileHeight = 4;
 #endif
 constexpr int kTileVectors = 3;
-constexpr int kCacheLine = 64;
 
 // Calls body.operator()<value>(), where the value is one of kValues.
 template <int... kValues, typename Body>
@@ -84,11 +83,6 @@ struct Tile {
     }
   }
 };
-
-template <typename T>
-SEQTRAIN_INLINE void prefetch(const T* elements, int count) {
-  for (int offset = 0; offset < count; offset += kCacheLine / sizeof(T)) __builtin_prefetch(elements + offset);
-}
 
 template <typename From, typename To>
 SEQTRAIN_INLINE void copy_lines(const From* from, int64_t from_stride, To* to, int64_t to_stride, int lines,

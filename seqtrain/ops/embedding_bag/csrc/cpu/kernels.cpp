@@ -16,11 +16,6 @@ constexpr int kBlockTerms = 256, kTileVectors = 8;
 // Sources are scattered, so each is asked for this many terms early.
 constexpr int kPrefetchTerms = 32;
 
-SEQTRAIN_INLINE void prefetch(const Scalar* elements, int count) {
-  constexpr int kCacheLine = 64 / sizeof(Scalar);
-  for (int offset = 0; offset < count; offset += kCacheLine) __builtin_prefetch(elements + offset);
-}
-
 // One thread's walk through consecutive segments.
 template <Combine kCombine, bool kDots>
 class Reducer {
