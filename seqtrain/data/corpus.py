@@ -1,15 +1,13 @@
 """Chooses the reader for whatever the user names as speech data."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from seqtrain.data.audio import AUDIO_SUFFIXES
 from seqtrain.data.errors import InputError
 from seqtrain.data.librispeech import read_librispeech
 from seqtrain.data.manifest import read_manifest
+from seqtrain.data.sources import Sources, source_names
 from seqtrain.data.utterance import Utterance
-
-Sources = str | Sequence[str]
 
 _BUNDLED = {f"demo:{split}": Path(__file__).parent / "demo" / f"{split}.jsonl" for split in ("train", "val", "test")}
 _MANIFEST_SUFFIXES = (".jsonl", ".json")
@@ -18,7 +16,7 @@ _MANIFEST_SUFFIXES = (".jsonl", ".json")
 def read_corpus(sources: Sources, *, need_text: bool = True) -> list[Utterance]:
     """The utterances of manifests and LibriSpeech folders; without `need_text`, of audio files and folders too."""
     utterances = []
-    for source in map(str, sources if isinstance(sources, list | tuple) else [sources]):
+    for source in source_names(sources):
         found = _read_source(_BUNDLED.get(source) or Path(source).expanduser(), need_text)
         if not found:
             raise InputError(f"{source}: holds no utterances")

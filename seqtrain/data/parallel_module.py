@@ -14,6 +14,7 @@ from seqtrain.data.labels import LabelRows
 from seqtrain.data.module import DataModule
 from seqtrain.data.parallel_text import Pair, read_pairs
 from seqtrain.data.sampler import BatchPlan, LengthBatchSampler
+from seqtrain.data.sources import Sources
 from seqtrain.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -57,9 +58,9 @@ class ParallelData(DataModule):
     def __init__(
         self,
         *,
-        train: str | Sequence[str] | None = None,
-        val: str | Sequence[str] | None = None,
-        test: str | Sequence[str] | None = None,
+        train: Sources | None = None,
+        val: Sources | None = None,
+        test: Sources | None = None,
         source: str | None = None,
         target: str | None = None,
         batch_tokens: int = 8192,

@@ -1,12 +1,12 @@
 """Reads sentence pairs from two files with a sentence on each line, or from a TSV."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from seqtrain.data.errors import InputError
 from seqtrain.data.number_sentences import SPLITS, demo_pairs
+from seqtrain.data.sources import Sources, source_names
 from seqtrain.data.text import canonical_text, read_lines
 
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
@@ -17,10 +17,10 @@ class Pair(NamedTuple):
     target: str
 
 
-def read_pairs(names: str | Sequence[str], source: str | None, target: str | None) -> list[Pair]:
+def read_pairs(names: Sources, source: str | None, target: str | None) -> list[Pair]:
     """Each name is a TSV file, or a prefix that the language codes `source` and `target` complete."""
     pairs = []
-    for name in map(str, names if isinstance(names, list | tuple) else [names]):
+    for name in source_names(names):
         path = Path(name).expanduser()
         if name.startswith("demo:") and name.removeprefix("demo:") in SPLITS:
             found = demo_pairs(name.removeprefix("demo:"))

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Sequence
 
-from seqtrain.data.corpus import Sources, read_corpus
+from seqtrain.data.corpus import read_corpus
 from seqtrain.data.errors import InputError
 from seqtrain.data.module import DataModule
 from seqtrain.data.sampler import LengthBatchSampler
+from seqtrain.data.sources import Sources
 from seqtrain.data.speech_dataset import SpeechDataset
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.utterance import Utterance

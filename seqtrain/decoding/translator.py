@@ -13,6 +13,7 @@ from seqtrain.data.sampler import LengthBatchSampler
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.decoding.translation_search import GreedySearch, Piece, beam_search
 from seqtrain.models.translator import MonotonicTransformer, Source
+from seqtrain.models.translator.policy import units_read
 
 
 class Translation(NamedTuple):
@@ -82,11 +83,10 @@ class Translator:
             search = GreedySearch(self.model, len(source), self.threshold)
             search.advance(encoded)
             results = search.pieces
-        ends_word = self.model.ends_word[source]
-        words_read = ends_word.cumsum(1) + ~(ends_word | (source == self.model.end))
+        words_read = units_read(self.model.ends_word[source], source == self.model.end)
         translations = []
         for pieces, read in zip(results, words_read.tolist(), strict=True):
-            words = _words(self.tokenizer, pieces, finished=True) if read[-1] else []
+            words = _words(self.tokenizer, pieces, finished=True)[0] if read[-1] else []
             translations.append(Translation(" ".join(word for word, _ in words), [read[reach] for _, reach in words]))
         return translations
 
@@ -122,7 +122,7 @@ class TranslationStream:
         self._search = GreedySearch(self._translator.model, 1, self._translator.threshold)
         self._source: Source | None = None
         self._unread: list[int] = []
-        self._given = 0
+        self._pieces_given = 0
 
     def _take_unread(self) -> Tensor:
         labels, self._unread = self._unread, []
@@ -132,16 +132,19 @@ class TranslationStream:
     def _advance(self, finished: bool) -> list[str]:
         self._source = self._translator.model.read(self._take_unread(), self._source)
         self._search.advance(self._source)
-        words = _words(self._translator.tokenizer, self._search.pieces[0], finished)[self._given :]
-        self._given += len(words)
+        words, used = _words(self._translator.tokenizer, self._search.pieces[0][self._pieces_given :], finished)
+        self._pieces_given += used
         return [word for word, _ in words]
 
 
-def _words(tokenizer: Tokenizer, pieces: list[Piece], finished: bool) -> list[tuple[str, int]]:
-    """Each complete word, and the source position at which it became so: -1 if only the sentence's end did it."""
+def _words(tokenizer: Tokenizer, pieces: list[Piece], finished: bool) -> tuple[list[tuple[str, int]], int]:
+    """The complete words, and the number of pieces that they take.
+
+    Each comes with the source position at which it became complete: -1 if only the sentence's end did it.
+    """
     ends = [index + 1 for index, piece in enumerate(pieces) if tokenizer.ends_word[piece.label]]
     spans = [(start, end, pieces[end - 1].reach) for start, end in itertools.pairwise([0, *ends])]
     if finished:
         spans.append((ends[-1] if ends else 0, len(pieces), -1))
     words = ((tokenizer.decode([piece.label for piece in pieces[start:end]]), reach) for start, end, reach in spans)
-    return [(word, reach) for word, reach in words if word]
+    return [(word, reach) for word, reach in words if word], spans[-1][1] if spans else 0

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from seqtrain.data.corpus import read_corpus
 from seqtrain.data.errors import InputError
+from seqtrain.data.sources import source_names
 from seqtrain.data.text import arriving_words, read_lines
 from seqtrain.decoding.recognizer import Recognizer
 from seqtrain.decoding.translator import Translator
@@ -43,8 +44,8 @@ def _translate_files(translator: Translator, config: Settings) -> None:
     """Print a line for each line."""
     with applying("batch_tokens"):
         batch_tokens = int(config["batch_tokens"])
-    names = config["input"] if isinstance(config["input"], list) else [config["input"]]
-    for window in _windows((line for name in names for line in read_lines(Path(str(name)).expanduser())), 4096):
+    lines = (line for name in source_names(config["input"]) for line in read_lines(Path(name).expanduser()))
+    for window in _windows(lines, 4096):
         print(*translator.translate(window, batch_tokens=batch_tokens), sep="\n", flush=True)
 
 

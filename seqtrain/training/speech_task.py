@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import Tensor
 from torchmetrics.functional.text import word_error_rate
 
+from seqtrain.data.sources import source_names
 from seqtrain.data.speech_dataset import SpeechBatch
 from seqtrain.data.speech_module import SpeechData
 from seqtrain.data.tokenizer import Tokenizer
@@ -68,8 +69,7 @@ class SpeechTask(Task):
 
     def describe_results(self, split: str, run_dir: Path) -> str:
         examples = spread_examples(self._results(split))
-        sources = self.config["data"][split]
-        source = sources[0] if isinstance(sources, list) else sources
+        source = source_names(self.config["data"][split])[0]
         command = shlex.join(["seqtrain", "predict", f"checkpoint={run_dir}", f"input={source}"])
         lines = [f"  said:  {utterance.text}\n  heard: {hypothesis}\n" for utterance, hypothesis in examples]
         return "\n".join([f"Some {split} transcripts:\n", *lines, f"Try next:\n  {command}"])

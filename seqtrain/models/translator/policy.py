@@ -22,6 +22,11 @@ class Progress(NamedTuple):
     """(B, 1, 1, S): an energy of +inf where a head must stop, -inf where it cannot, and otherwise 0."""
 
 
+def units_read(ends_unit: Tensor, ends_source: Tensor) -> Tensor:
+    """From (B, S) flags, how many units must be read to see each position. The source's end costs none."""
+    return ends_unit.cumsum(1) + ~(ends_unit | ends_source)
+
+
 class StopEnergy(nn.Module):
     """One layer's energy of stopping: query . key + slope * lead + bias."""
 
@@ -105,7 +110,7 @@ class Policy(nn.Module):
 
     def progress(self, ends_unit: Tensor, ends_source: Tensor, written: Tensor) -> Progress:
         """The first two are (B, S) flags. `written` is (B, T), the units completed before each target position."""
-        read = ends_unit.cumsum(1) + ~(ends_unit | ends_source)
+        read = units_read(ends_unit, ends_source)
         free = ends_unit & (read % self.stride == 0)
         forced = torch.where(ends_source, torch.inf, torch.where(free, 0.0, -torch.inf))
         return Progress(read, (read[:, None] - written[:, :, None])[:, None].float(), forced[:, None, None])
