@@ -1,5 +1,7 @@
 """Fused CUDA and C++ operators for PyTorch. Importing compiles nothing: each builds on first use."""
 
+from seqtrain.ops.attention.function import BlockSparseAttention, block_sparse_attention
+from seqtrain.ops.attention.pattern import AttentionPattern
 from seqtrain.ops.block_sparse.function import block_sparse_linear
 from seqtrain.ops.block_sparse.layout import BlockLayout
 from seqtrain.ops.block_sparse.module import BlockSparseLinear
@@ -18,7 +20,9 @@ from seqtrain.ops.rowwise.exchange import average_sparse_gradients, exclude_tabl
 from seqtrain.ops.rowwise.tables import sparse_tables
 
 __all__ = [
+    "AttentionPattern",
     "BlockLayout",
+    "BlockSparseAttention",
     "BlockSparseLinear",
     "EmbeddingBag",
     "MonotonicAlignment",
@@ -26,6 +30,7 @@ __all__ = [
     "RNNTLoss",
     "RowwiseAdamW",
     "average_sparse_gradients",
+    "block_sparse_attention",
     "block_sparse_linear",
     "block_sparse_weight_grad",
     "clip_grad_norm_",

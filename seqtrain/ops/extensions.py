@@ -35,8 +35,9 @@ rnnt_kernels = Kernels("rnnt", ("joint.cu", "lattice.cu", "logits.cu"))
 monotonic_kernels = Kernels("monotonic", ("alignment.cu", "chunkwise.cu", "lookback.cu"))
 embedding_bag_kernels = Kernels("embedding_bag", ("reduce.cu", "sort.cu", "terms.cu"))
 block_sparse_kernels = Kernels("block_sparse", ("gradient_hopper.cu", "plain.cu", "product_hopper.cu"))
+attention_kernels = Kernels("attention", ("backward.cu", "forward.cu"))
 
 
 def all_extensions(device_type: str) -> list[jit.Extension]:
-    every_op = (rnnt_kernels, monotonic_kernels, embedding_bag_kernels, block_sparse_kernels)
+    every_op = (rnnt_kernels, monotonic_kernels, embedding_bag_kernels, block_sparse_kernels, attention_kernels)
     return [kernels.extensions[device_type, dtype] for kernels in every_op for dtype in DTYPES]

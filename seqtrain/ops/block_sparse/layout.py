@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from seqtrain.ops.block_sparse.tables import gradient_tiles, summed_areas
+from seqtrain.ops.device_tables import CPU, DeviceTables
 
 BLOCK_SIZES = (8, 16, 32, 64, 128)
 
-_CPU = torch.device("cpu")
 _LARGEST_COUNT = 2**30  # of features and of blocks, which the kernels number in 32 bits
 
 
@@ -28,7 +28,7 @@ class BlockLayout:
     block_size: int
     blocks: int
     _mask: Tensor = field(repr=False)
-    _tables: dict[torch.device, tuple[Tensor, Tensor]] = field(repr=False)
+    _tables: DeviceTables = field(repr=False)
 
     def __init__(self, mask: Tensor, block_size: int) -> None:
         _check_block_size(block_size)
@@ -41,17 +41,16 @@ class BlockLayout:
                 f"mask may cover at most {_LARGEST_COUNT} blocks and features, "
                 f"got shape {tuple(mask.shape)} with blocks of {block_size}"
             )
-        # Autograd could not save tables that were made in inference mode.
         with torch.inference_mode(False):
-            own = mask.to(_CPU, copy=True, memory_format=torch.contiguous_format)
-            tables = summed_areas(own), gradient_tiles(own, block_size)
+            own = mask.to(CPU, copy=True, memory_format=torch.contiguous_format)
+            tables = DeviceTables(summed_areas(own), gradient_tiles(own, block_size))
         vars(self).update(
             out_features=own.shape[0] * block_size,
             in_features=own.shape[1] * block_size,
             block_size=block_size,
             blocks=int(own.sum()),
             _mask=own,
-            _tables={_CPU: tables},
+            _tables=tables,
         )
 
     @classmethod
@@ -61,7 +60,7 @@ class BlockLayout:
         """A share `density` of the blocks, but at least one in each row, drawn without the global generator."""
         rows, columns = mask_shape(in_features, out_features, block_size)
         generator = torch.Generator().manual_seed(seed)
-        scores = torch.rand(rows, columns, generator=generator, device=_CPU)
+        scores = torch.rand(rows, columns, generator=generator, device=CPU)
         scores.scatter_(1, scores.argmax(1, keepdim=True), torch.inf)
         return cls.of_highest(scores, block_size, density, at_least=rows)
 
@@ -71,9 +70,9 @@ class BlockLayout:
         rows, columns = mask_shape(in_features, out_features, block_size)
         if not 1 <= width <= columns:
             raise ValueError(f"width must be from 1 to {columns}, the number of blocks in a row, got {width}")
-        centres = (torch.arange(rows, dtype=torch.float64, device=_CPU) + 0.5) * columns / rows
+        centres = (torch.arange(rows, dtype=torch.float64, device=CPU) + 0.5) * columns / rows
         starts = (centres - (width - 1) / 2).floor().clamp(0, columns - width)
-        offsets = torch.arange(columns, device=_CPU) - starts[:, None]
+        offsets = torch.arange(columns, device=CPU) - starts[:, None]
         return cls((offsets >= 0) & (offsets < width), block_size)
 
     @classmethod
@@ -119,15 +118,9 @@ class BlockLayout:
         if tensor.shape != shape:
             raise ValueError(f"{name} must have shape {shape} to match the layout, got {tuple(tensor.shape)}")
 
-    def tables(self, device: torch.device) -> tuple[Tensor, Tensor]:
+    def tables(self, device: torch.device) -> tuple[Tensor, ...]:
         """What the kernels read. Only the first call for a device copies anything."""
-        if device in self._tables:
-            return self._tables[device]
-        with torch.inference_mode(False):
-            counts, tiles = (table.to(device) for table in self._tables[_CPU])
-        if type(counts) is Tensor:  # rather than a tracer's stand-in
-            self._tables[device] = counts, tiles
-        return counts, tiles
+        return self._tables.on(device)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, BlockLayout) and self.block_size == other.block_size and self._mask.equal(other._mask)

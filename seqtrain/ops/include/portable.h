@@ -94,6 +94,15 @@ SEQTRAIN_INLINE int first_where(int low, int high, Predicate holds) {
   return low;
 }
 
+// Calls body(std::integral_constant) with the first of kSmallest, 2 * kSmallest ... kLargest that is at least `size`.
+template <int kSmallest, int kLargest, typename Body>
+void with_size(int size, Body body) {
+  if constexpr (kSmallest < kLargest) {
+    if (size > kSmallest) return with_size<2 * kSmallest, kLargest>(size, body);
+  }
+  body(std::integral_constant<int, kSmallest>());
+}
+
 constexpr Real kLog2OfE = 1.4426950408889634;
 
 // In float32 on a GPU these three are the hardware's own, good to about two units in the last place.

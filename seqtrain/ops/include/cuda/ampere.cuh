@@ -5,11 +5,19 @@
 
 namespace seqtrain::ampere {
 
-// Copies 16 bytes to shared memory, or writes zeros there if the source does not exist.
+// Copies 16, 8 or 4 bytes to shared memory, or writes zeros there if the source does not exist.
+#define SEQTRAIN_COPY(cache)                                                                                   \
+  asm volatile("{ .reg .pred gap;\n setp.eq.b32 gap, %2, 0;\n cp.async." cache                                 \
+               ".shared.global [%0], [%1], %3, gap; }" ::"r"(uint32_t(__cvta_generic_to_shared(destination))), \
+               "l"(source), "r"(int(exists)), "n"(kBytes)                                                      \
+               : "memory")
+template <int kBytes = 16>
 __device__ __forceinline__ void copy_vector(void* destination, const void* source, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(uint32_t(__cvta_generic_to_shared(destination))),
-               "l"(source), "r"(exists ? 16 : 0)
-               : "memory");
+  if constexpr (kBytes == 16) {
+    SEQTRAIN_COPY("cg");
+  } else {
+    SEQTRAIN_COPY("ca");
+  }
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -81,6 +89,21 @@ __device__ __forceinline__ void multiply_split(float* sums, const uint32_t (&hig
   multiply(part, high, b0.high, b1.high);
 #pragma unroll
   for (int i = 0; i < 4; ++i) sums[i] += part[i];
+}
+
+// The 16 x 8 product in any element type. A word is two 16-bit elements, or one of another type.
+template <bool kTf32, typename Sum, typename Word>
+__device__ __forceinline__ void multiply_words(Sum* sums, const Word (&a)[4], Word b0, Word b1) {
+  if constexpr (std::is_same_v<Word, uint32_t>) {
+    multiply(sums, a, b0, b1);
+  } else if constexpr (std::is_same_v<Word, float>) {
+    const SplitFloat a0(a[0]), a1(a[1]), a2(a[2]), a3(a[3]);
+    multiply_split(sums, {a0.high, a1.high, a2.high, a3.high}, {a0.low, a1.low, a2.low, a3.low}, SplitFloat(b0),
+                   SplitFloat(b1), kTf32);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) multiply(sums + i % 2 * 2, a[i], i < 2 ? b0 : b1);
+  }
 }
 
 }  // namespace seqtrain::ampere

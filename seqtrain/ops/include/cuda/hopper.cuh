@@ -181,12 +181,13 @@ __device__ __forceinline__ void pin(float (&sums)[kCount]) {
                ", add, 1, 1, %" #TA ", %" #TB "; }"                                                                  \
                : __VA_ARGS__                                                                                         \
                : "l"(a), "l"(b), "r"(int(add)), "n"(int(kTransposedA)), "n"(int(kTransposedB)))
-#define SEQTRAIN_WGMMA(...)                  \
+#define SEQTRAIN_TYPED(instruction, ...)     \
   if constexpr (kDType == DType::bfloat16) { \
-    SEQTRAIN_WGMMA_OF("bf16", __VA_ARGS__);  \
+    instruction("bf16", __VA_ARGS__);        \
   } else {                                   \
-    SEQTRAIN_WGMMA_OF("f16", __VA_ARGS__);   \
+    instruction("f16", __VA_ARGS__);         \
   }
+#define SEQTRAIN_WGMMA(...) SEQTRAIN_TYPED(SEQTRAIN_WGMMA_OF, __VA_ARGS__)
 
 // sums (64 x kWidth) = a (64 x 16) * b (16 x kWidth), plus sums if `add`. Operands run along the shared dimension
 // in memory unless they are transposed.
@@ -213,6 +214,30 @@ __device__ __forceinline__ void multiply(float* sums, uint64_t a, uint64_t b, bo
     // 192 rows of an operand take the same room as three transposed boxes of 64 x 64.
     multiply<192, kTransposedA, kTransposedB>(sums, a, b, add);
     multiply<kWidth - 192, kTransposedA, kTransposedB>(sums + 96, a, b + 192 * 128 / 16, add);
+  }
+}
+
+#define SEQTRAIN_WGMMA_HELD_OF(type, width, registers, A, B, ADD, TB, ...)                                           \
+  asm volatile("{ .reg .pred add;\n setp.ne.b32 add, %" #ADD                                                         \
+               ", 0;\n"                                                                                              \
+               "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type " {" registers "}, {" A "}, %" #B \
+               ", add, 1, 1, %" #TB "; }"                                                                            \
+               : __VA_ARGS__                                                                                         \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)), "n"(int(kTransposedB)))
+
+// The same with `a` in registers, laid out as for Ampere's product. They must stay unchanged until it is awaited.
+template <int kWidth, bool kTransposedB>
+__device__ __forceinline__ void multiply_held(float* sums, const uint32_t* a, uint64_t b, bool add) {
+  if constexpr (kWidth == 32) {
+    SEQTRAIN_TYPED(SEQTRAIN_WGMMA_HELD_OF, 32, SEQTRAIN_DECADE() "%10, %11, %12, %13, %14, %15", "%16, %17, %18, %19",
+                   20, 21, 22, SEQTRAIN_SUMS_16(0))
+  } else if constexpr (kWidth == 64) {
+    SEQTRAIN_TYPED(SEQTRAIN_WGMMA_HELD_OF, 64, SEQTRAIN_FIRST_30 "%30, %31", "%32, %33, %34, %35", 36, 37, 38,
+                   SEQTRAIN_SUMS_32(0))
+  } else {
+    static_assert(kWidth == 128);
+    SEQTRAIN_TYPED(SEQTRAIN_WGMMA_HELD_OF, 128, SEQTRAIN_FIRST_60 "%60, %61, %62, %63", "%64, %65, %66, %67", 68, 69,
+                   70, SEQTRAIN_SUMS_32(0), SEQTRAIN_SUMS_32(32))
   }
 }
 

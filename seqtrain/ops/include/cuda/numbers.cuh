@@ -6,6 +6,8 @@
 
 #include "cuda/launch.cuh"
 
+#define SEQTRAIN_USES_WGMMA (SEQTRAIN_CUDA_ARCH == 90 && SEQTRAIN_DTYPE_BITS == 16)
+
 namespace seqtrain {
 
 using Scalar = ScalarAmong<__half, __nv_bfloat16>;

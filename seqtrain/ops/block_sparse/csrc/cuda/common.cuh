@@ -4,22 +4,11 @@
 #include "../kernels.h"
 #include "cuda/numbers.cuh"
 
-#define SEQTRAIN_USES_WGMMA (SEQTRAIN_CUDA_ARCH == 90 && SEQTRAIN_DTYPE_BITS == 16)
-
 namespace seqtrain::block_sparse {
 
 // For blocks of 16 and more, where SEQTRAIN_USES_WGMMA.
 void multiply_on_hopper(Context& context, const Product& product);
 void differentiate_weight_on_hopper(Context& context, const WeightGradient& gradient, std::span<const Pair> pairs);
-
-// Calls body(std::integral_constant) with the first of kSmallest, 2 * kSmallest ... kLargest that is at least `size`.
-template <int kSmallest, int kLargest, typename Body>
-void with_size(int size, Body body) {
-  if constexpr (kSmallest < kLargest) {
-    if (size > kSmallest) return with_size<2 * kSmallest, kLargest>(size, body);
-  }
-  body(std::integral_constant<int, kSmallest>());
-}
 
 // Adds the bias to value(0), value(1) and so on, and stores them as one token's output from `feature` on.
 template <int kCount, typename Value>

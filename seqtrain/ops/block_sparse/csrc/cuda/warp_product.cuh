@@ -110,23 +110,9 @@ class WarpSums {
       for (int m = 0; m < kOwnRows; m += 2) {
         const Word band[4] = {a[m].words[w], a[m + 1].words[w], a[m].words[w + 1], a[m + 1].words[w + 1]};
 #pragma unroll
-        for (int n = 0; n < kTiles; ++n) multiply<kTf32>(sums_[m / 2][n], band, b[n].words[w], b[n].words[w + 1]);
+        for (int n = 0; n < kTiles; ++n)
+          ampere::multiply_words<kTf32>(sums_[m / 2][n], band, b[n].words[w], b[n].words[w + 1]);
       }
-    }
-  }
-
-  template <bool kTf32, typename Sum, typename Word>
-  __device__ __forceinline__ static void multiply(Sum* sums, const Word (&a)[4], Word b0, Word b1) {
-    using ampere::SplitFloat;
-    if constexpr (std::is_same_v<Word, uint32_t>) {
-      ampere::multiply(sums, a, b0, b1);
-    } else if constexpr (std::is_same_v<Word, float>) {
-      const SplitFloat a0(a[0]), a1(a[1]), a2(a[2]), a3(a[3]);
-      ampere::multiply_split(sums, {a0.high, a1.high, a2.high, a3.high}, {a0.low, a1.low, a2.low, a3.low},
-                             SplitFloat(b0), SplitFloat(b1), kTf32);
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) ampere::multiply(sums + i % 2 * 2, a[i], i < 2 ? b0 : b1);
     }
   }
 

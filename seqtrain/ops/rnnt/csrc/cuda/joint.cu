@@ -10,7 +10,7 @@
 #include "epilogues.cuh"
 #include "hidden_gradient.cuh"
 
-#if SEQTRAIN_CUDA_ARCH == 90 && SEQTRAIN_DTYPE_BITS == 16
+#if SEQTRAIN_USES_WGMMA
 #include "product_hopper.cuh"
 #else
 #include "product_ampere.cuh"

@@ -1,0 +1,1 @@
+"""Attention that costs what its pattern attends to."""
