@@ -27,9 +27,17 @@ constexpr int kNoTile = -1;
 template <int kSize, bool kFeaturesFirst>
 struct Plan : Grouping<kSize> {
   static constexpr bool kFirst = kFeaturesFirst;
-  static constexpr int kBands = kSize >= 64 ? 2 : 1;  // of a warpgroup
-  static constexpr int kTokens = kConsumers * kBands * kBandTokens;
-  static constexpr int kPanelBytes = kConsumers * kBands * kBandBytes;
+#ifndef SPLIT
+#define SPLIT 16
+#endif
+  static constexpr int kTokens = kSize >= 64 ? 256 : 128, kPanelBytes = kTokens / kBandTokens * kBandBytes;
+  // The warpgroups divide the tokens. With the smallest blocks, where finding a unit takes longer than multiplying
+  // it, they divide the rows instead.
+  static constexpr bool kDividesRows = kSize <= SPLIT;
+  static constexpr int kBands = kTokens / kBandTokens / (kDividesRows ? 1 : kConsumers);  // of a warpgroup
+  static constexpr int kOwnRows = Grouping<kSize>::kRows / (kDividesRows ? kConsumers : 1);
+  __device__ __forceinline__ static int first_band(int warpgroup) { return kDividesRows ? 0 : warpgroup * kBands; }
+  __device__ __forceinline__ static int first_row(int warpgroup) { return kDividesRows ? warpgroup * kOwnRows : 0; }
   static constexpr int kBoxTokens = kFirst ? kBandTokens : kConsumers * kBandTokens;
 };
 
@@ -144,17 +152,21 @@ __device__ __forceinline__ void feed(Ring& ring, const CUtensorMap& input, const
 }
 
 template <typename Plan>
-using Sums = float[Plan::kBands][Plan::kRows][Plan::kSize / 2];
+using Sums = float[Plan::kBands][Plan::kOwnRows][Plan::kSize / 2];
 
 template <typename Plan>
 __device__ __forceinline__ void multiply_step(Sums<Plan>& sums, uint64_t live, uint32_t address, int warpgroup) {
   constexpr int kSlices = Plan::kUnitDepth / 16;
   constexpr int kInputSlice = (Plan::kFirst ? 16 * kBandTokens : 16) * sizeof(Scalar) / 16,
                 kUnitSlice = 2 * Plan::kSize;
-  const uint64_t input = operand_descriptor(address + warpgroup * Plan::kBands * kBandBytes, kBandBytes);
-  uint64_t unit = packed_descriptor(address + Plan::kPanelBytes);
+  const uint64_t input = operand_descriptor(address + Plan::first_band(warpgroup) * kBandBytes, kBandBytes);
+  const int skipped = Plan::first_row(warpgroup) * Plan::kAcross;
+  uint64_t unit = packed_descriptor(address + Plan::kPanelBytes + __popcll(live & ((1ull << skipped) - 1)) * Plan::kUnitBytes);
+  live >>= skipped;
+  // A step without a product of its own would not wait for the one before it.
+  if (Plan::kDividesRows && live % (1ull << Plan::kOwnRows * Plan::kAcross % 64) == 0) await_products<0>();
 #pragma unroll
-  for (int row = 0; row < Plan::kRows; ++row) {
+  for (int row = 0; row < Plan::kOwnRows; ++row) {
     const auto multiply_unit = [&](int column) {
       // Each branch begins and commits its own products, or the assembler waits for every one in turn.
       begin_products();
@@ -170,6 +182,13 @@ __device__ __forceinline__ void multiply_step(Sums<Plan>& sums, uint64_t live, u
     };
     const unsigned columns = unsigned(live >> row * Plan::kAcross) % (1 << Plan::kAcross);
     if (Plan::kRows > 1 && columns == 0) continue;
+#ifdef LOOPED
+    if constexpr (Plan::kAcross > 2) {
+#pragma unroll 1
+      for (unsigned left = columns; left; left &= left - 1) multiply_unit(__ffs(left) - 1);
+      continue;
+    }
+#endif
 #pragma unroll
     for (int column = 0; column < Plan::kAcross; ++column) {
       if (Plan::kAcross == 1 || columns >> column & 1) multiply_unit(column);
@@ -180,15 +199,15 @@ __device__ __forceinline__ void multiply_step(Sums<Plan>& sums, uint64_t live, u
 template <typename Plan>
 __device__ __forceinline__ void store_tile(const Product& product, const Schedule& schedule, int tile, int warpgroup,
                                            Sums<Plan>& sums) {
-  const int token = first_token<Plan>(schedule, tile) + warpgroup * Plan::kBands * kBandTokens +
+  const int token = first_token<Plan>(schedule, tile) + Plan::first_band(warpgroup) * kBandTokens +
                     threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4;
-  const int first_row = tile % schedule.groups * Plan::kRows;
+  const int first_row = tile % schedule.groups * Plan::kRows + Plan::first_row(warpgroup);
 #pragma unroll
   for (int half = 0; half < 2 * Plan::kBands; ++half) {
     const int own_token = token + half / 2 * kBandTokens + half % 2 * 8;
     if (own_token >= product.input.tokens) break;
 #pragma unroll
-    for (int row = 0; row < Plan::kRows; ++row) {
+    for (int row = 0; row < Plan::kOwnRows; ++row) {
       if (first_row + row >= product.output_blocks()) break;
 #pragma unroll
       for (int span = 0; span < Plan::kSize; span += Plan::kSpan) {
@@ -217,7 +236,7 @@ __device__ __forceinline__ void consume(Ring& ring, const Product& product, cons
     Sums<Plan> sums = {};
     const auto pin_sums = [&] {
 #pragma unroll
-      for (int i = 0; i < Plan::kBands * Plan::kRows; ++i) pin(sums[i / Plan::kRows][i % Plan::kRows]);
+      for (int i = 0; i < Plan::kBands * Plan::kOwnRows; ++i) pin(sums[i / Plan::kOwnRows][i % Plan::kOwnRows]);
     };
     pin_sums();
     const unsigned first = count;
