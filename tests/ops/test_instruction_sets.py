@@ -17,6 +17,7 @@ def test_the_ops_are_right_with_narrower_vectors(capability, pytestconfig):
         "tests/ops/monotonic",
         "tests/ops/embedding_bag",
         "tests/ops/block_sparse",
+        "tests/ops/attention",
         "-m",
         "not slow and not cuda",
     ]

@@ -11,6 +11,7 @@ import torch
 
 from seqtrain import ops
 from seqtrain.ops.block_sparse.layout import BLOCK_SIZES
+from tests.ops.attention import cases as attention
 from tests.ops.block_sparse import cases as block_sparse
 from tests.ops.comparison import DTYPES, result_and_gradients
 from tests.ops.embedding_bag.cases import POOLINGS, problem
@@ -89,12 +90,20 @@ def run_block_sparse_kernels(dtype):
             block_sparse.problem("cuda", layout, block_sparse.MANY_TOKENS, dtype, bias=False, storage=storage).run()
 
 
+def run_attention_kernels(dtype):
+    for depth, queries, keys, lengths in [(32, 150, 150, [150, 70]), (64, 70, 131, None), (128, 80, 67, [0, 66])]:
+        for pattern in attention.one_of_each_kind(queries, keys):
+            case = attention.problem("cuda", pattern, queries, keys, dtype, heads=(2, 1), depth=depth, lengths=lengths)
+            assert all(result.isfinite().all() for result in case.run())
+
+
 def run_every_kernel():
     for dtype in DTYPES:
         run_transducer_kernels(dtype)
         run_monotonic_kernels(dtype)
         run_embedding_bag_kernels(dtype)
         run_block_sparse_kernels(dtype)
+        run_attention_kernels(dtype)
     # Enough tiles that each persistent block takes several.
     case = joint_case("cuda", [70, 60], [40, 33], 1100, 128, torch.bfloat16)
     differentiate(ops.rnnt_joint_loss, case[:4], *case[4:])
