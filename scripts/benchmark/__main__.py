@@ -4,6 +4,7 @@ import argparse
 import itertools
 from pathlib import Path
 
+import attention
 import block_sparse
 import embedding_bag
 import monotonic
@@ -27,6 +28,7 @@ TABLES = {
     "embedding_bag_untuned": lambda device, _: embedding_bag.untuned_cases(device),
     "sparse_step": lambda device, _: sparse_step.step_cases(device),
     **block_sparse.tables(),
+    **attention.tables(),
 }
 
 
