@@ -20,4 +20,5 @@ def autocast_to(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def allows_tf32(tensor: Tensor) -> bool:
+    """Call this inside an operator: torch 2.11's compiler cannot trace it."""
     return tensor.dtype == torch.float32 and tensor.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"

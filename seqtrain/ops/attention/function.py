@@ -51,7 +51,7 @@ def block_sparse_attention(
         return block_sparse_attention(q, k, v, pattern, lengths=lengths, scale=scale)[..., :head_dim]
     by_position = 1 if pattern.describes_positions(q.shape[2], k.shape[2]) else 0
     rule = [_KINDS.index(pattern.kind), pattern.size, pattern.summary, int(pattern.causal), by_position]
-    return _attention_op(q, k, v, lengths, *pattern.tables(q.device), rule, float(scale), allows_tf32(q))[0]
+    return _attention_op(q, k, v, lengths, *pattern.tables(q.device), rule, float(scale))[0]
 
 
 class BlockSparseAttention(nn.Module):
@@ -102,11 +102,10 @@ def _block_sparse_attention(
     steps: Tensor | None,
     rule: list[int],
     scale: float,
-    allow_tf32: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output, and each query's logarithm of its softmax's denominator."""
     return attention_kernels(q).attend.default(
-        q, k, v, lengths, query_starts, key_starts, steps, rule, scale, allow_tf32
+        q, k, v, lengths, query_starts, key_starts, steps, rule, scale, allows_tf32(q)
     )
 
 
@@ -123,10 +122,9 @@ def _block_sparse_attention_backward(
     steps: Tensor | None,
     rule: list[int],
     scale: float,
-    allow_tf32: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return attention_kernels(q).gradients.default(
-        gradient, output, log_totals, q, k, v, lengths, query_starts, key_starts, steps, rule, scale, allow_tf32
+        gradient, output, log_totals, q, k, v, lengths, query_starts, key_starts, steps, rule, scale, allows_tf32(q)
     )
 
 
@@ -152,7 +150,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    return *_backward_op(gradient, *ctx.saved_tensors, *ctx.options), *[None] * 7
+    return *_backward_op(gradient, *ctx.saved_tensors, *ctx.options), *[None] * 6
 
 
 _backward_op = define_op(_block_sparse_attention_backward, _fake_backward)

@@ -37,13 +37,13 @@ def block_sparse_linear(
         layout.check_shape("bias", bias, (layout.out_features,))
     if gate is not None:
         check_gate(gate, layout, "x", x)
-    return _linear_op(x, weight, bias, gate, *layout.tables(x.device), allows_tf32(x))
+    return _linear_op(x, weight, bias, gate, *layout.tables(x.device))
 
 
 def _block_sparse_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None, counts: Tensor, tiles: Tensor, allow_tf32: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None, counts: Tensor, tiles: Tensor
 ) -> Tensor:
-    return block_sparse_kernels(x).linear.default(x, weight, bias, gate, counts, tiles, allow_tf32)
+    return block_sparse_kernels(x).linear.default(x, weight, bias, gate, counts, tiles, allows_tf32(x))
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Any, gate: Any, counts: Tensor, *_: Any) -> Tensor:
@@ -58,27 +58,26 @@ def _block_sparse_linear_backward(
     counts: Tensor,
     tiles: Tensor,
     wanted: list[bool],
-    allow_tf32: bool,
 ) -> list[Tensor]:
     """Those of the gradients of x, the weight, the bias and the gate that are wanted."""
-    gradients = block_sparse_kernels(dy).gradients.default(dy, x, weight, gate, counts, tiles, wanted, allow_tf32)
+    gradients = block_sparse_kernels(dy).gradients.default(dy, x, weight, gate, counts, tiles, wanted, allows_tf32(dy))
     return [tensor for tensor in gradients if tensor is not None]
 
 
 def _fake_backward(
-    dy: Tensor, x: Tensor, weight: Tensor, gate: Any, counts: Any, tiles: Any, wanted: list[bool], _: bool
+    dy: Tensor, x: Tensor, weight: Tensor, gate: Any, counts: Any, tiles: Any, wanted: list[bool]
 ) -> list[Tensor]:
     sources = x, weight, dy.new_empty(dy.shape[-1]), gate
     return [source.new_empty(source.shape) for source, wants in zip(sources, wanted, strict=True) if wants]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, gate, counts, tiles, ctx.allow_tf32 = inputs
+    x, weight, _, gate, counts, tiles = inputs
     ctx.save_for_backward(x, weight, gate, counts, tiles)
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    results = _backward_op(dy, *ctx.saved_tensors, list(ctx.needs_input_grad[:4]), ctx.allow_tf32)
+    results = _backward_op(dy, *ctx.saved_tensors, list(ctx.needs_input_grad[:4]))
     return tuple(results.pop(0) if wanted else None for wanted in ctx.needs_input_grad)
 
 

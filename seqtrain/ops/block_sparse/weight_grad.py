@@ -44,7 +44,7 @@ def block_sparse_weight_grad(
         _check_out(out, layout, first)
     result = first.new_empty(layout.weight_shape) if out is None else out
     with torch.no_grad():
-        _sum_op(result, xs, dys, gate, *layout.tables(first.device), scale, out is not None, allows_tf32(first))
+        _sum_op(result, xs, dys, gate, *layout.tables(first.device), scale, out is not None)
     return result
 
 
@@ -79,10 +79,9 @@ def _block_sparse_weight_grad(
     tiles: Tensor,
     scale: float,
     accumulate: bool,
-    allow_tf32: bool,
 ) -> None:
     kernels = block_sparse_kernels(xs[0])
-    kernels.sum_weight_gradients.default(result, xs, dys, gate, counts, tiles, scale, accumulate, allow_tf32)
+    kernels.sum_weight_gradients.default(result, xs, dys, gate, counts, tiles, scale, accumulate, allows_tf32(xs[0]))
 
 
 _sum_op = define_op(_block_sparse_weight_grad, lambda *_: None, mutates=("result",))
