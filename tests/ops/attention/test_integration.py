@@ -25,7 +25,7 @@ def test_opcheck(device, kind):
     case = problem(device, pattern, 20, 40, heads=(2, 1))
     case.q = case.q.transpose(1, 2).contiguous().transpose(1, 2)
     lengths = torch.tensor([40, 9], device=device) if kind == "strided" else None
-    arguments = *(x.requires_grad_() for x in case.leaves), lengths, *pattern.tables(device), rule, 0.2, False
+    arguments = *(x.requires_grad_() for x in case.leaves), lengths, *pattern.tables(device), rule, 0.2
     torch.library.opcheck(torch.ops.seqtrain.block_sparse_attention, arguments)
 
 

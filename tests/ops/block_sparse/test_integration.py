@@ -30,12 +30,12 @@ def test_opcheck(device, trained):
     case = small_problem(device)
     for name in trained.split():
         getattr(case, name).requires_grad_()
-    torch.library.opcheck(torch.ops.seqtrain.block_sparse_linear, (*case.leaves, *case.layout.tables(device), False))
+    torch.library.opcheck(torch.ops.seqtrain.block_sparse_linear, (*case.leaves, *case.layout.tables(device)))
 
 
 def test_opcheck_of_the_weight_gradient(device):
     case = small_problem(device)
-    arguments = case.weight, [case.x], [case.dy], case.gate, *case.layout.tables(device), 0.5, True, False
+    arguments = case.weight, [case.x], [case.dy], case.gate, *case.layout.tables(device), 0.5, True
     torch.library.opcheck(torch.ops.seqtrain.block_sparse_weight_grad, arguments)
 
 
