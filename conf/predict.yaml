@@ -5,6 +5,7 @@ defaults:
 
 checkpoint: ???  # a run directory or a checkpoint file
 # Speech: an audio file, a folder or a manifest. Translation: a text file; without one, standard input. Or a list.
+# Language: the prompt, or a file that holds it; without one, standard input.
 input: null
 device: null  # the GPU if there is one
 batch_seconds: 120  # speech

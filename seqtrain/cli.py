@@ -25,11 +25,11 @@ _COMMANDS = {
     "train": Command("train a model; with no settings, the built-in speech demo", "seqtrain.training.runs:train"),
     "evaluate": Command("score checkpoint=SOURCE on data.test=DATA", "seqtrain.training.runs:evaluate"),
     "predict": Command(
-        "transcribe or translate input=FILE with checkpoint=SOURCE", "seqtrain.training.prediction:predict"
+        "transcribe, translate or continue input=X with checkpoint=SOURCE", "seqtrain.training.prediction:predict"
     ),
     "build": Command("compile the ops now; report compilers, GPU and cache", "seqtrain.ops.build:build_all"),
 }
-_PATH_SETTINGS = ("run_dir", "checkpoint", "input", "data.train", "data.val", "data.test")
+_PATH_SETTINGS = ("run_dir", "checkpoint", "input", "data.train", "data.val", "data.test", "data.cache_dir")
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from seqtrain.data.audio import audio_duration
 from seqtrain.data.errors import InputError
+from seqtrain.data.json_lines import parse_object, string_field
 from seqtrain.data.text import canonical_text, numbered_lines
 from seqtrain.data.utterance import Utterance
 
@@ -23,30 +24,16 @@ def read_manifest(path: Path, *, need_text: bool = True) -> list[Utterance]:
 
 
 def _parse_entry(line: str, folder: Path, need_text: bool) -> Utterance:
-    try:
-        entry = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise InputError(f"expected one JSON object a line ({error.msg}, column {error.pos + 1})") from error
-    if not isinstance(entry, dict):
-        raise InputError(f"expected one JSON object a line, not a {type(entry).__name__}")
-
-    audio = folder / _string(entry, "audio_filepath")
+    entry = parse_object(line)
+    audio = folder / string_field(entry, "audio_filepath")
     if not audio.is_file():
         raise InputError(f"no audio file at {audio}")
-    text = canonical_text(_string(entry, "text")) if need_text else ""
+    text = canonical_text(string_field(entry, "text")) if need_text else ""
     offset = _seconds(entry, "offset")
     duration = _seconds(entry, "duration") or audio_duration(audio) - offset
     if duration < 0:
         raise InputError(f"offset {offset} s lies past the end of {audio}")
     return Utterance(audio, duration, text, offset)
-
-
-def _string(entry: dict[str, Any], field: str) -> str:
-    if field not in entry:
-        raise InputError(f'no "{field}" field among {json.dumps(list(entry))}')
-    if not isinstance(entry[field], str):
-        raise InputError(f'"{field}" must be a string, not {json.dumps(entry[field])}')
-    return entry[field]
 
 
 def _seconds(entry: dict[str, Any], field: str) -> float:

@@ -1,6 +1,7 @@
 """What the training loop needs from any task's data."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ class DataModule(LightningDataModule, ABC):
         """Those that there is data for."""
 
     @abstractmethod
-    def training_texts(self) -> list[str]:
+    def training_texts(self) -> Iterable[Any]:
         """The text from which to learn a tokenizer."""
 
     def train_dataloader(self) -> DataLoader[Any]:

@@ -15,7 +15,7 @@ WORD_MARK = "▁"
 
 def read_lines(path: Path) -> Iterator[str]:
     """Every line of a UTF-8 file. Only a line feed ends one, so that a stray control character shifts none."""
-    with _decoding(path), path.open(encoding="utf-8-sig", newline="\n") as file:
+    with decoding(path), path.open(encoding="utf-8-sig", newline="\n") as file:
         first = file.readline()
         if not first.endswith("\n") and "\r" in first.strip():
             raise InputError(f"{path}: its lines end in a carriage return alone; save it with line feeds")
@@ -24,14 +24,14 @@ def read_lines(path: Path) -> Iterator[str]:
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines of a UTF-8 file that are not blank, numbered from 1."""
-    with _decoding(path), path.open(encoding="utf-8-sig") as file:
+    with decoding(path), path.open(encoding="utf-8-sig") as file:
         yield from ((number, line) for number, line in enumerate(file, start=1) if line.strip())
 
 
 def arriving_words(stream: TextIO) -> Iterator[str]:
     """Each word as soon as white space follows it, and an empty string at the end of each line."""
     word, in_line = "", False
-    with _decoding("the input"):
+    with decoding("the input"):
         while character := stream.read(1) or "\n" * in_line:
             in_line = character != "\n"
             if not character.isspace():
@@ -50,7 +50,8 @@ def canonical_text(text: str) -> str:
 
 
 @contextmanager
-def _decoding(name: Path | str) -> Iterator[None]:
+def decoding(name: Path | str) -> Iterator[None]:
+    """Report a failure to decode as a mistake in `name`."""
     try:
         yield
     except UnicodeDecodeError as error:

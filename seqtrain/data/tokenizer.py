@@ -30,32 +30,17 @@ class Tokenizer:
         be complete without a look at the next.
         """
         kinds = [name for name in _KINDS if name != "word" or not mark_word_ends]  # SentencePiece cannot do both
-        if kind not in kinds:
-            raise InputError(f"tokenizer.kind must be one of {', '.join(kinds)}, not {kind!r}")
+        check_kind(kind, kinds)
         characters = {character for text in texts for character in text} - {" "}
         if not characters:
             raise InputError("every training transcript is empty")
         alphabet_size = len(characters) + 2  # with the word boundary and the unknown piece
-        if kind in ("bpe", "unigram") and vocab_size < alphabet_size:
-            raise InputError(f"tokenizer.vocab_size is {vocab_size}, but the characters alone need {alphabet_size}")
-        model = io.BytesIO()
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(texts),
-            model_writer=model,
-            model_type=kind,
-            vocab_size=alphabet_size if kind == "char" else vocab_size,
-            hard_vocab_limit=False,
-            character_coverage=1.0,
-            normalization_rule_name="identity",  # so that decoding gives back the text that is scored
-            max_sentence_length=1 << 20,
-            treat_whitespace_as_suffix=mark_word_ends,
-            unk_id=UNKNOWN,
-            bos_id=-1,
-            eos_id=-1,
-            num_threads=1,  # the pieces depend on the number of threads
-            minloglevel=2,
+        if kind in ("bpe", "unigram"):
+            check_alphabet_fits(alphabet_size, vocab_size)
+        size = alphabet_size if kind == "char" else vocab_size
+        return cls(
+            train_sentencepiece(texts, model_type=kind, vocab_size=size, treat_whitespace_as_suffix=mark_word_ends)
         )
-        return cls(model.getvalue())
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Tokenizer":
@@ -86,3 +71,32 @@ class Tokenizer:
         """The parts of `text` that the vocabulary cannot spell."""
         pieces = self._processor.encode(canonical_text(text), out_type=str)
         return [piece for piece in pieces if self._processor.piece_to_id(piece) == UNKNOWN]
+
+
+def check_kind(kind: str, kinds: Sequence[str]) -> None:
+    if kind not in kinds:
+        raise InputError(f"tokenizer.kind must be one of {', '.join(kinds)}, not {kind!r}")
+
+
+def check_alphabet_fits(alphabet_size: int, vocab_size: int) -> None:
+    if vocab_size < alphabet_size:
+        raise InputError(f"tokenizer.vocab_size is {vocab_size}, but the characters alone need {alphabet_size}")
+
+
+def train_sentencepiece(texts: Sequence[str], **options: Any) -> bytes:
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts),
+        model_writer=model,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        normalization_rule_name="identity",  # so that decoding gives back the text that is scored
+        max_sentence_length=1 << 20,
+        unk_id=UNKNOWN,
+        bos_id=-1,
+        eos_id=-1,
+        num_threads=1,  # the pieces depend on the number of threads
+        minloglevel=2,
+        **options,
+    )
+    return model.getvalue()

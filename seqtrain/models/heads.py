@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -29,3 +30,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """`scaled_dot_product_attention`, with the heads merged."""
     with sdpa_kernel(_BACKENDS, set_priority=True):
         return merge_heads(F.scaled_dot_product_attention(query, key, value, **options))
+
+
+def attend_causally(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """With fewer queries than keys, the queries are the last positions."""
+    new, total = query.shape[2], key.shape[2]
+    mask = query.new_ones(new, total, dtype=torch.bool).tril(total - new) if 1 < new < total else None
+    return attend(query, key, value, attn_mask=mask, is_causal=new == total, **options)

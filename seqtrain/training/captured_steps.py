@@ -40,7 +40,8 @@ class CapturedSteps:
         if shapes not in self._graphs:
             if shapes not in self._seen or len(self._graphs) == _MOST_GRAPHS:
                 self._seen.add(shapes)
-                return self._task(batch)
+                with _uncached_autocast():
+                    return self._task(batch)
             self._graphs[shapes] = self._capture(batch._make(tensor.clone() for tensor in batch))
         captured = self._graphs[shapes]
         torch._foreach_copy_(captured.batch, batch)
@@ -52,18 +53,24 @@ class CapturedSteps:
 
     def _capture(self, batch: Any) -> _Graph:
         # The parameters' own autograd nodes belong to the default stream, which a capture may not touch.
-        leaves = {name: parameter.detach().requires_grad_() for name, parameter in self._parameters.items()}
+        # These are parameters too, or compiled code would take them for a new kind of input.
+        leaves = {name: nn.Parameter(parameter.detach()) for name, parameter in self._parameters.items()}
         graph = torch.cuda.CUDAGraph()
         # Other threads go on pinning batches.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
-            with torch.autocast("cuda", dtype, enabled, cache_enabled=False):
+            with _uncached_autocast():
                 costs, tokens = functional_call(self._task, leaves, (batch,))
             with torch.autocast("cuda", enabled=False):
                 gradients = torch.autograd.grad(costs["loss"], list(leaves.values()), materialize_grads=True)
                 torch.cat([gradient.flatten() for gradient in gradients], out=self._gradient)
                 results = torch.stack([value.detach().float() for value in (*costs.values(), tokens)])
         return _Graph(graph, batch, list(costs), results)
+
+
+def _uncached_autocast() -> torch.autocast:
+    """A graph must hold its own casts of the weights. Plain runs do the same, so that capturing compiles nothing."""
+    dtype, enabled = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+    return torch.autocast("cuda", dtype, enabled, cache_enabled=False)
 
 
 class _KnownGradient(torch.autograd.Function):

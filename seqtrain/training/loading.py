@@ -7,17 +7,27 @@ import torch
 from torch import nn
 
 from seqtrain.data.errors import InputError
-from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.data.lossless_tokenizer import AnyTokenizer, restore_tokenizer
+from seqtrain.decoding.generator import Generator
 from seqtrain.decoding.recognizer import Recognizer
 from seqtrain.decoding.translator import Translator
+from seqtrain.models.sparse_transformer import SparseTransformer
 from seqtrain.models.transducer import Transducer
 from seqtrain.models.translator import MonotonicTransformer
 from seqtrain.training.checkpoint import Checkpoint
 from seqtrain.training.settings import Settings, applying, construct
 
 # A checkpoint only ever names a key of these tables: nothing is imported on its word.
-_ARCHITECTURES: dict[str, type[nn.Module]] = {"transducer": Transducer, "translator": MonotonicTransformer}
-_FRONT_ENDS: dict[str, type[Recognizer | Translator]] = {"speech": Recognizer, "translation": Translator}
+_ARCHITECTURES: dict[str, type[nn.Module]] = {
+    "transducer": Transducer,
+    "translator": MonotonicTransformer,
+    "sparse_transformer": SparseTransformer,
+}
+_FRONT_ENDS: dict[str, type[Recognizer | Translator | Generator]] = {
+    "speech": Recognizer,
+    "translation": Translator,
+    "language": Generator,
+}
 
 
 def load(
@@ -29,8 +39,8 @@ def load(
 ) -> Any:
     """Open a run directory or a checkpoint file for inference, on the GPU if there is one.
 
-    The result is a `Recognizer` or a `Translator`. `model_class` is needed for an architecture that is not built in.
-    Other keywords replace the run's `decoding` settings.
+    The result is a `Recognizer`, a `Translator` or a `Generator`. `model_class` is needed for an architecture that is
+    not built in. Other keywords replace the run's `decoding` settings.
     """
     checkpoint = Checkpoint.read(source)
     model, tokenizer = restore(checkpoint, model_class)
@@ -41,8 +51,8 @@ def load(
     return construct("decoding", _FRONT_ENDS[checkpoint.config["task"]], settings, model.eval(), tokenizer)
 
 
-def restore(checkpoint: Checkpoint, model_class: type[nn.Module] | None = None) -> tuple[Any, Tokenizer]:
-    tokenizer = Tokenizer.from_state(checkpoint.tokenizer)
+def restore(checkpoint: Checkpoint, model_class: type[nn.Module] | None = None) -> tuple[Any, AnyTokenizer]:
+    tokenizer = restore_tokenizer(checkpoint.tokenizer)
     model = build_model(checkpoint.config["model"], len(tokenizer), model_class)
     model.load_state_dict(checkpoint.weights)
     return model, tokenizer

@@ -23,9 +23,11 @@ class Optimization:
     average_decay: float
 
     def __post_init__(self) -> None:
-        for name in ("lr", "weight_decay", "warmup_share", "final_lr_share", "average_decay"):
+        for name in ("lr", "warmup_share", "final_lr_share", "average_decay"):
             if not 0 <= (value := getattr(self, name)) <= 1:
                 raise ValueError(f"{name} must lie between 0 and 1, not {value}")
+        if not 0 <= self.weight_decay * (self.lr or 1) <= 1:  # or a step would flip the weights' signs
+            raise ValueError(f"weight_decay must lie between 0 and 1 / lr, not {self.weight_decay}")
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError(f"betas must be two numbers in [0, 1), not {self.betas}")
 

@@ -1,7 +1,10 @@
 """The `predict` command."""
 
+import codecs
 import io
 import itertools
+import logging
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,12 +12,16 @@ from typing import TypeVar
 
 from seqtrain.data.corpus import read_corpus
 from seqtrain.data.errors import InputError
+from seqtrain.data.lossless_tokenizer import as_bytes
 from seqtrain.data.sources import source_names
 from seqtrain.data.text import arriving_words, read_lines
+from seqtrain.decoding.generator import Generator
 from seqtrain.decoding.recognizer import Recognizer
 from seqtrain.decoding.translator import Translator
 from seqtrain.training.loading import load
 from seqtrain.training.settings import Settings, applying, given
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -23,6 +30,8 @@ def predict(config: Settings) -> None:
     front_end = load(config["checkpoint"], device=config["device"], **given(config["decoding"]))
     if isinstance(front_end, Recognizer):
         _transcribe(front_end, config)
+    elif isinstance(front_end, Generator):
+        _continue_prompts(front_end, config)
     elif config["input"] in (None, "-"):
         _translate_as_it_arrives(front_end)
     else:
@@ -60,6 +69,24 @@ def _translate_as_it_arrives(translator: Translator) -> None:
         if not word:
             print(flush=True)
             separator = ""
+
+
+def _continue_prompts(generator: Generator, config: Settings) -> None:
+    """Print each prompt, and then what the model writes."""
+    for prompt in map(_read_prompt, source_names("-" if config["input"] is None else config["input"])):
+        whole_characters = codecs.getincrementaldecoder("utf-8")(errors="replace").decode(prompt)
+        for text in itertools.chain([whole_characters], generator.stream(prompt), ["\n"]):
+            print(text, end="", flush=True)
+
+
+def _read_prompt(name: str) -> bytes:
+    """Standard input, a file's contents, or else the text itself."""
+    if name == "-":
+        return b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()
+    if os.path.isfile(path := os.path.expanduser(name)):  # noqa: PTH111, PTH113  # pathlib raises for many a text
+        log.info("Reading the prompt from the file %s", path)
+        return Path(path).read_bytes()
+    return as_bytes(name)
 
 
 def _windows(items: Iterable[T], size: int) -> Iterator[list[T]]:

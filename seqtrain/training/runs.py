@@ -10,10 +10,10 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from seqtrain.data.errors import InputError
 from seqtrain.data.module import DataModule
-from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.training import checkpoint, run_directory
 from seqtrain.training.checkpoint import Checkpoint
 from seqtrain.training.checkpoint_writer import CheckpointWriter
+from seqtrain.training.language_task import LanguageTask
 from seqtrain.training.loading import build_model, restore
 from seqtrain.training.settings import Settings, applying, construct, given
 from seqtrain.training.speech_task import SpeechTask
@@ -23,7 +23,7 @@ from seqtrain.training.translation_task import TranslationTask
 
 log = logging.getLogger(__name__)
 
-_TASKS: dict[str, type[Task]] = {"speech": SpeechTask, "translation": TranslationTask}
+_TASKS: dict[str, type[Task]] = {"speech": SpeechTask, "translation": TranslationTask, "language": LanguageTask}
 
 
 def train(config: Settings) -> None:
@@ -87,7 +87,7 @@ def _check_demo_is_whole(data: Settings) -> None:
     uses_demo = {split: "demo:" in str(data.get(split)) for split in ("train", "val", "test")}
     if any(uses_demo.values()) and not uses_demo["train"]:
         raise InputError(
-            "data.train is yours, but the other settings are the demo's: add experiment=asr or experiment=translate"
+            "data.train is yours, but the other settings are the demo's: add experiment=asr, translate or lm"
         )
 
 
@@ -113,8 +113,7 @@ def new_task(config: Settings) -> Task:
     with applying("seed"):
         seed_everything(int(config["seed"]), verbose=False)
     data = _read_data(task_class, config["data"], needed="train")
-    settings = config["tokenizer"] | {"mark_word_ends": task_class.marks_word_ends}
-    tokenizer = construct("tokenizer", Tokenizer.train, settings, data.training_texts())
+    tokenizer = task_class.learn_tokenizer(data, config["tokenizer"])
     return task_class(build_model(config["model"], len(tokenizer)), tokenizer, data, config)
 
 

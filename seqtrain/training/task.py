@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from seqtrain.data.errors import InputError
+from seqtrain.data.lossless_tokenizer import AnyTokenizer
 from seqtrain.data.module import DataModule
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.ops import clip_grad_norm_, clip_grad_value_, sparse_tables
@@ -43,12 +44,12 @@ class Task(LightningModule, ABC):
     """The built-in model for this task."""
     marks_word_ends: ClassVar[bool] = False
     """Passed to `Tokenizer.train`."""
-    can_capture: ClassVar[bool] = False
+    can_capture = False
     """Whether `forward` never waits for the device, so that CUDA graphs can replay it."""
     inherited_data: ClassVar[tuple[str, ...]] = ()
     """The `data` settings that `evaluate` takes from the checkpoint unless it is given others."""
 
-    def __init__(self, model: nn.Module, tokenizer: Tokenizer, data: DataModule, config: Settings) -> None:
+    def __init__(self, model: nn.Module, tokenizer: AnyTokenizer, data: DataModule, config: Settings) -> None:
         super().__init__()
         self.model, self.tokenizer, self.data, self.config = model, tokenizer, data, config
         self.optimization = construct("optim", Optimization, config["optim"])
@@ -57,6 +58,11 @@ class Task(LightningModule, ABC):
         self._captured: CapturedSteps | None = None
         self._total_steps = 0
         self._has_sparse_table = False
+
+    @classmethod
+    def learn_tokenizer(cls, data: DataModule, settings: Settings) -> AnyTokenizer:
+        settings = settings | {"mark_word_ends": cls.marks_word_ends}
+        return construct("tokenizer", Tokenizer.train, settings, data.training_texts())
 
     @abstractmethod
     def initialize_from_data(self) -> None:

@@ -28,6 +28,7 @@ class TranslationTask(Task):
     can_capture = True
     inherited_data = ("source", "target")
     model: MonotonicTransformer
+    tokenizer: Tokenizer
     data: ParallelData
 
     def __init__(self, model: MonotonicTransformer, tokenizer: Tokenizer, data: ParallelData, config: Settings) -> None:

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from seqtrain.models.translator.losses import Latency, cross_entropies
+from seqtrain.models.cross_entropy import cross_entropies
+from seqtrain.models.translator.losses import Latency
 from seqtrain.models.translator.policy import Policy
 from tests.models.tiny_translator import POLICIES, labels_of, random_sentences, tiny_translator
 

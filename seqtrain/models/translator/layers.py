@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from seqtrain.models.heads import attend, merge_heads, split_heads
+from seqtrain.models.heads import attend, attend_causally, merge_heads, split_heads
+from seqtrain.models.norms import unit_rms
 from seqtrain.ops import monotonic_soft_attention
 
 
@@ -28,8 +29,7 @@ def _projection(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
 
 def _unit_heads(x: Tensor, heads: int) -> Tensor:
     """Queries and keys of unit RMS bound the energies, without which attention collapses at a high learning rate."""
-    with torch.autocast(x.device.type, enabled=False):
-        return F.rms_norm(x.unflatten(-1, (heads, -1)), [x.shape[-1] // heads], eps=1e-6).transpose(1, 2)
+    return unit_rms(x.unflatten(-1, (heads, -1))).transpose(1, 2)
 
 
 class _Residual(nn.Module):
@@ -62,9 +62,7 @@ class CausalSelfAttention(_Residual):
         """`x` holds the positions that follow `past`. Also returns the past for the positions after these."""
         query, keys, values = self.query_key_value(self.norm(x)).chunk(3, dim=-1)
         seen = KeysValues(_unit_heads(keys, self.heads), split_heads(values, self.heads)).after(past)
-        new, total = x.shape[1], seen.keys.shape[2]
-        mask = x.new_ones(new, total, dtype=torch.bool).tril(total - new) if 1 < new < total else None
-        return self.add(x, attend(_unit_heads(query, self.heads), *seen, attn_mask=mask, is_causal=past is None)), seen
+        return self.add(x, attend_causally(_unit_heads(query, self.heads), *seen)), seen
 
 
 class CrossAttention(_Residual):

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from seqtrain.models.cross_entropy import cross_entropies, padded_classes
 from seqtrain.models.heads import check_heads
 from seqtrain.models.padding import padding_mask
 from seqtrain.models.positions import sinusoids
 from seqtrain.models.translator.layers import CausalSelfAttention, CrossAttention, FeedForward, KeysValues
-from seqtrain.models.translator.losses import Latency, cross_entropies
+from seqtrain.models.translator.losses import Latency
 from seqtrain.models.translator.policy import Policy, Progress
-
-_ROW_MULTIPLE = 8  # tensor cores need it of the logits' rows
 
 
 class Source(NamedTuple):
@@ -91,7 +90,7 @@ class MonotonicTransformer(nn.Module):
         self.label_smoothing, self.consistency_weight = label_smoothing, consistency_weight
         self.latency = Latency(**latency or {})
         self.policy = Policy(dim, decoder_layers, heads, **policy or {})
-        self.embedding = nn.Embedding(vocab_size + _ROW_MULTIPLE - vocab_size % _ROW_MULTIPLE, dim)
+        self.embedding = nn.Embedding(padded_classes(vocab_size), dim)
         nn.init.normal_(self.embedding.weight, std=dim**-0.5)
         self.dropout = nn.Dropout(dropout)
         sizes = (dim, heads, feed_forward_dim, dropout)

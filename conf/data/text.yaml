@@ -1,0 +1,14 @@
+# A split is a file of any text, a JSONL file or a folder of them, or a list of these.
+train: ???
+val: null
+test: null
+val_share: 0.1  # without `val`, this much of the end of `train` is held out; 0 trains without validation
+test_share: 0.0  # the same without `test`; it follows the validation set
+field: text  # of a JSONL line
+
+batch_tokens: 16384  # a batch has as many windows of model.context as fit, and at least one
+overlap: 0.5  # the share of a held-out window that is only context for the rest
+
+cache_dir: null  # of the tokenised text; null is tokens/ in seqtrain's cache
+workers: 0
+seed: ${seed}
