@@ -6,6 +6,7 @@ from pathlib import Path
 
 import block_sparse
 import embedding_bag
+import language_model
 import monotonic
 import sparse_step
 import torch
@@ -22,6 +23,7 @@ TABLES = {
     "lookback_attention": lambda device, _: monotonic.attention_cases(device, None),
     "chunkwise_attention": lambda device, _: monotonic.attention_cases(device, 4),
     "translator_step": lambda device, _: translator.step_cases(device),
+    "language_model_step": lambda device, _: language_model.step_cases(device),
     "embedding_bag": lambda device, _: embedding_bag.tuned_cases(device, "uniform"),
     "embedding_bag_zipf": lambda device, _: embedding_bag.tuned_cases(device, "Zipf"),
     "embedding_bag_untuned": lambda device, _: embedding_bag.untuned_cases(device),

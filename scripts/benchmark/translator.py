@@ -1,16 +1,12 @@
 """A whole training step of the Multi30k translator under each policy, beside the same model's offline step."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 import torch
 from harness import Case, Step, relative_error
-from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
+from recipes import training_settings
 from torch import Tensor, nn
 
-import seqtrain
 from seqtrain.data.parallel_module import ParallelBatch
 from seqtrain.training.captured_steps import CapturedSteps, Costs
 from seqtrain.training.loading import build_model
@@ -22,12 +18,10 @@ _SENTENCES, _PIECES, _VOCAB_SIZE = 272, 15, 8000  # the recipe's median batch
 class _Training(nn.Module):
     def __init__(self, kind: str, device: torch.device, graphs: bool) -> None:
         super().__init__()
-        with initialize_config_dir(str(Path(seqtrain.__file__).parent / "conf"), version_base="1.3"):
-            config = compose("train", ["experiment=translate_multi30k", f"model.policy.kind={kind}"])
-        model_settings: Any = OmegaConf.to_container(config.model)
-        self.model = build_model(model_settings, _VOCAB_SIZE).to(device)
+        config = training_settings("experiment=translate_multi30k", f"model.policy.kind={kind}")
+        self.model = build_model(config["model"], _VOCAB_SIZE).to(device)
         self.model.ends_word[:-1].bernoulli_(0.85)
-        self.optimizer = Optimization(**config.optim).optimizer(self.model, fused=True)
+        self.optimizer = Optimization(**config["optim"]).optimizer(self.model, fused=True)
         source, target = torch.randint(_VOCAB_SIZE, (2, _SENTENCES, _PIECES), device=device)
         source[:, -1] = target[:, -1] = _VOCAB_SIZE
         lengths = torch.full((_SENTENCES,), _PIECES, device=device)

@@ -90,7 +90,8 @@ class LanguageTask(Task):
     def describe_results(self, split: str, run_dir: Path) -> str:
         # Lightning has moved the model to the CPU, whose ops a GPU run has not built.
         self.model.to(self.trainer.strategy.root_device).eval()
-        sample = self._generator.generate(max_tokens=_SAMPLE_TOKENS, seed=self.config["seed"])
+        length = min(_SAMPLE_TOKENS, self._generator.sampling.max_tokens)
+        sample = self._generator.generate(max_tokens=length, seed=self.config["seed"])
         printable = "".join(character for character in sample if character.isprintable() or character in "\n\t")
         command = shlex.join(["seqtrain", "predict", f"checkpoint={run_dir}", "input=The first"])
         return f"A sample:\n\n{printable}\n\nTry next:\n  {command}"

@@ -47,3 +47,18 @@ def test_translator_sizes_are_as_documented(size, millions):
     with torch.device("meta"):
         model = build_model(settings(*overrides)["model"], vocab_size=8000)
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6, 1) == millions
+
+
+@pytest.mark.parametrize("experiment", sorted(path.stem for path in (CONF / "experiment").glob("lm*.yaml")))
+def test_every_language_experiment_builds(experiment, tmp_path):
+    config = settings(f"experiment={experiment}", "data.train=demo:python", f"data.cache_dir={tmp_path}")
+    task = new_task(config)
+    assert task.model.boundary == task.tokenizer.boundary
+    assert build_trainer(config["trainer"], config["logger"]).max_steps > 0
+
+
+@pytest.mark.parametrize(("size", "millions"), [("tiny", 2.4), ("small", 18.1), ("medium", 55.8), ("large", 168.3)])
+def test_language_model_sizes_are_as_documented(size, millions):
+    with torch.device("meta"):
+        model = build_model(settings("experiment=lm", f"model=lm_{size}")["model"], vocab_size=256)
+    assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6, 1) == millions

@@ -1,0 +1,88 @@
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.func import functional_call
+
+from seqtrain.data.windows import WindowBatch
+from seqtrain.training.captured_steps import CapturedSteps
+from seqtrain.training.language_task import LanguageTask
+from tests.models.tiny_language_model import MEMORY, PATTERNS, random_labels, tiny_language_model
+
+MIXED = {"layers": 4, "patterns": list(PATTERNS.values())}
+
+
+class Task(nn.Module):
+    forward = LanguageTask.forward
+
+    def __init__(self, device, compiled, **options):
+        super().__init__()
+        self.model = tiny_language_model(**options).train().to(device)
+        if compiled:
+            self.model.compile_training()
+
+
+@pytest.fixture(autouse=True)
+def forget_compilations():
+    torch.compiler.reset()
+    counters.clear()
+
+
+def batch(device, seed=0):
+    rows = torch.zeros(2, device=device)
+    return WindowBatch(random_labels(2, 41, device=device, seed=seed), rows, rows)
+
+
+def gradient(call, parameters, batch, autocast=False):
+    with torch.autocast(batch.labels.device.type, torch.bfloat16, enabled=autocast):
+        costs, tokens = call(batch)
+    return nn.utils.parameters_to_vector(torch.autograd.grad(costs["loss"] / tokens, list(parameters)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_all_layers_share_two_graphs_that_give_the_eager_gradient(checkpointing, device):
+    options = MIXED | {"memory": {"layers": [1], **MEMORY}, "activation_checkpointing": checkpointing}
+    eager, compiled = Task(device, False, **options), Task(device, True, **options)
+    expected = gradient(eager, eager.parameters(), batch(device))
+    leaves = {name: nn.Parameter(parameter.detach()) for name, parameter in compiled.named_parameters()}
+    for actual in (
+        gradient(compiled, compiled.parameters(), batch(device)),
+        gradient(lambda batch: functional_call(compiled, leaves, (batch,)), leaves.values(), batch(device)),
+    ):
+        assert (actual - expected).norm() < 1e-4 * expected.norm()
+    with torch.no_grad():
+        compiled.eval().model(random_labels(3, 7, device=device))
+        compiled.model(random_labels(1, 9, device=device), compiled.model.new_caches())
+    assert counters["stats"]["unique_graphs"] == 2
+
+
+@pytest.mark.slow
+def test_checkpointing_replays_compiled_dropout(device):
+    def with_dropout(checkpointing):
+        task = Task(device, True, dropout=0.2, activation_checkpointing=checkpointing)
+        return gradient(task, task.parameters(), batch(device), autocast=True)
+
+    expected = with_dropout(False)
+    assert (with_dropout(True) - expected).norm() < 1e-2 * expected.norm()
+    assert counters["stats"]["unique_graphs"] == 2
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_replayed_steps_give_the_plain_gradient_and_compile_nothing(compiled, checkpointing):
+    task = Task("cuda", compiled, **MIXED, memory={"layers": [1], **MEMORY}, activation_checkpointing=checkpointing)
+    captured = CapturedSteps(task)
+    replayed = [gradient(captured, task.parameters(), batch("cuda", seed), autocast=True) for seed in range(3)]
+    assert counters["stats"]["unique_graphs"] == 2 * compiled
+    for seed, actual in enumerate(replayed):
+        expected = gradient(task, task.parameters(), batch("cuda", seed), autocast=True)
+        assert (actual - expected).norm() < 1e-2 * expected.norm()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_each_replay_draws_its_dropout_anew(compiled):
+    captured = CapturedSteps(Task("cuda", compiled, dropout=0.2))
+    assert len({captured(batch("cuda"))[0]["loss"].item() for _ in range(5)}) == 5
