@@ -1,4 +1,4 @@
-"""Runs the Python examples of the pages that describe the ops."""
+"""Runs the Python examples of the pages that describe the ops and other parts that work alone."""
 
 import re
 
@@ -9,6 +9,8 @@ import pytest
     "page",
     [
         "README.md",
+        "docs/language-modelling.md",
+        "docs/sparse-transformer.md",
         "docs/transducer-loss.md",
         "docs/monotonic-attention.md",
         "docs/embedding-bag.md",

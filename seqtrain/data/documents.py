@@ -22,10 +22,11 @@ def _texts(span: Span, field: str) -> Iterator[bytes]:
     lines = (line for chunk in span.chunks() for line in io.BytesIO(chunk))
     for number, raw in enumerate(lines, start=1):
         try:
-            with decoding("its bytes"):
+            with decoding("the line"):
                 line = raw.decode("utf-8-sig")
-            if line.strip():  # JSON can spell half of a surrogate pair
-                yield string_field(parse_object(line), field).encode(errors="surrogatepass")
+            if line.strip():
+                text = string_field(parse_object(line), field)
+                yield text.encode(errors="surrogatepass")  # JSON can spell half of a surrogate pair
         except InputError as error:
             earlier = sum(chunk.count(b"\n") for chunk in Span(span.path, 0, span.start).chunks())
             raise InputError(f"{span.path}, line {earlier + number}: {error}") from error

@@ -36,7 +36,7 @@ def batch(device, seed=0):
 def gradient(call, parameters, batch, autocast=False):
     with torch.autocast(batch.labels.device.type, torch.bfloat16, enabled=autocast):
         costs, tokens = call(batch)
-    return nn.utils.parameters_to_vector(torch.autograd.grad(costs["loss"] / tokens, list(parameters)))
+    return torch.cat([part.flatten() for part in torch.autograd.grad(costs["loss"] / tokens, list(parameters))])
 
 
 @pytest.mark.slow
