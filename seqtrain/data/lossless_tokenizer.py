@@ -1,6 +1,5 @@
 """Any bytes to labels and back, with nothing normalised or unknown, so that a label's cost is its bytes' cost."""
 
-import itertools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -74,9 +73,9 @@ class LosslessTokenizer:
         data = as_bytes(text)
         if self._processor is None:
             return np.frombuffer(data, np.uint8).astype(np.int64)
-        parts = _split(data)
+        parts = [*_split(data), ""]
         labels = []
-        for ids, rest in itertools.zip_longest(self._processor.encode(parts[::2]), parts[1::2], fillvalue=""):
+        for ids, rest in zip(self._processor.encode(parts[::2]), parts[1::2], strict=True):
             labels += [piece - 1 for piece in ids]
             labels += as_bytes(rest)
         return np.array(labels, np.int64)

@@ -54,7 +54,9 @@ class CapturedSteps:
     def _capture(self, batch: Any) -> _Graph:
         # The parameters' own autograd nodes belong to the default stream, which a capture may not touch.
         # These are parameters too, or compiled code would take them for a new kind of input.
-        leaves = {name: nn.Parameter(parameter.detach()) for name, parameter in self._parameters.items()}
+        leaves: dict[str, Any] = {
+            name: nn.Parameter(parameter.detach()) for name, parameter in self._parameters.items()
+        }
         graph = torch.cuda.CUDAGraph()
         # Other threads go on pinning batches.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):

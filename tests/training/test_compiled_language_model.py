@@ -58,6 +58,16 @@ def test_all_layers_share_two_graphs_that_give_the_eager_gradient(checkpointing,
 
 
 @pytest.mark.slow
+def test_a_whole_block_compiles_as_one_graph(device):
+    block = tiny_language_model(memory={"layers": [0], **MEMORY}).blocks[0].to(device)
+    x, upstream = torch.randn(2, 40, 64, device=device, requires_grad=True), torch.randn(2, 40, 64, device=device)
+    (actual,), (expected,) = (
+        torch.autograd.grad(call(x), x, upstream) for call in (torch.compile(block, fullgraph=True), block)
+    )
+    assert (actual - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.slow
 def test_checkpointing_replays_compiled_dropout(device):
     def with_dropout(checkpointing):
         task = Task(device, True, dropout=0.2, activation_checkpointing=checkpointing)
