@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -94,5 +96,7 @@ def test_replayed_steps_give_the_plain_gradient_and_compile_nothing(compiled, ch
 @pytest.mark.cuda
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_each_replay_draws_its_dropout_anew(compiled):
-    captured = CapturedSteps(Task("cuda", compiled, dropout=0.2))
-    assert len({captured(batch("cuda"))[0]["loss"].item() for _ in range(5)}) == 5
+    task = Task("cuda", compiled, dropout=0.2)
+    captured = CapturedSteps(task)
+    gradients = [gradient(captured, task.parameters(), batch("cuda")) for _ in range(4)]
+    assert all((one - other).norm() > 1e-2 * one.norm() for one, other in itertools.combinations(gradients, 2))
