@@ -142,4 +142,4 @@ def test_a_translators_setting_is_refused(command, trained_run):
 @pytest.mark.slow
 def test_the_demo_learns(command, cache, tmp_path):
     command("train", "experiment=lm_demo", f"run_dir={tmp_path}", cache)
-    assert metrics(tmp_path)["val/bpb"] < 2.8
+    assert metrics(tmp_path)["val/bpb"] < 2.3
