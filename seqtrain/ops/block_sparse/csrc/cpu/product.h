@@ -6,7 +6,7 @@
 // features along the vectors instead. One thread sums an output block, in a fixed order.
 #pragma once
 
-#include "tiles.h"
+#include "operands.h"
 
 namespace seqtrain::block_sparse {
 

@@ -5,7 +5,7 @@
 // to each. The order of a sum does not depend on the number of threads.
 #pragma once
 
-#include "tiles.h"
+#include "operands.h"
 
 namespace seqtrain::block_sparse {
 

@@ -4,7 +4,7 @@
 
 #include "cpu/vectors.h"
 
-namespace seqtrain::block_sparse {
+namespace seqtrain {
 
 // Calls body.operator()<kDepth>() for the words that suit this type and processor.
 template <typename Body>
@@ -47,4 +47,4 @@ SEQTRAIN_INLINE void pair_lines(const Scalar* from, int64_t from_stride, Word* t
   }
 }
 
-}  // namespace seqtrain::block_sparse
+}  // namespace seqtrain
