@@ -14,7 +14,7 @@ from seqtrain.ops.block_sparse.layout import BLOCK_SIZES
 from tests.ops.attention import cases as attention
 from tests.ops.block_sparse import cases as block_sparse
 from tests.ops.comparison import DTYPES, result_and_gradients
-from tests.ops.embedding_bag.cases import POOLINGS, problem
+from tests.ops.embedding_bag.cases import MANY_LOOKUPS, POOLINGS, problem
 from tests.ops.rnnt.cases import TDT, joint_case, logit_case
 
 MODULE = "tests.ops.test_sanitizer"
@@ -77,6 +77,8 @@ def run_embedding_bag_kernels(dtype):
         case = problem("cuda", sizes, 300, dim, dtype=dtype, skew=9, scale_grad_by_freq=True, **options)
         differentiate(case.bind(ops.embedding_bag, sparse=True), case.leaves)
         differentiate(functools.partial(case.bind(ops.embedding_bag), case.table), [case.weights])
+    case = problem("cuda", (MANY_LOOKUPS // 8, 8), 300, 4, dtype=dtype)
+    differentiate(case.bind(ops.embedding_bag), case.leaves)
 
 
 def run_block_sparse_kernels(dtype):

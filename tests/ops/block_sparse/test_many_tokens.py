@@ -24,6 +24,11 @@ def test_layouts(size, kind):
     problem("cuda", layout_of(size, 776, 648, kind), MANY_TOKENS, torch.bfloat16).check()
 
 
+@pytest.mark.parametrize("tokens", [400, 1500, 3000])
+def test_fewer_tokens_make_smaller_groups_of_rows(size, tokens):
+    problem("cuda", layout_of(size, 1160, 2904, "holes"), tokens, torch.bfloat16, gate="fixed").check()
+
+
 def test_nan_in_what_is_skipped_goes_nowhere(size, dtype):
     mask = layout_of(size, 520, 520).mask
     cut = torch.arange(len(mask)) % 3 == 2

@@ -10,6 +10,7 @@ from tests.ops.comparison import assert_matches
 
 # (mode, whether there are per-sample weights)
 POOLINGS = [("sum", False), ("sum", True), ("mean", False), ("mean", True), ("max", False)]
+MANY_LOOKUPS = 2**17  # enough that a GPU sorts them during the forward pass
 
 
 @dataclass

@@ -43,11 +43,31 @@ Tensor coalesced(const Tensor& ids, const Tensor& values, int64_t rows) {
                                                       values.options().layout(at::kSparse), true);
 }
 
+// The terms by row, if the forward pass listed them.
+struct ListedAhead {
+  Tensor data, shares, occupied;
+
+  // With fewer lookups the host sets the pace.
+  static constexpr int kFewestLookups = 1 << 17;
+
+  static ListedAhead room_for(const Lookups& lookups, const Tensor& table) {
+    return {table.new_empty({lookups.count, sizeof(Term)}, at::kByte),
+            lookups.mean && lookups.weights ? table.new_empty({lookups.count}, kRealType) : Tensor(),
+            table.new_empty({lookups.rows}, at::kBool)};
+  }
+
+  Terms terms(const Lookups& lookups) const {
+    return {data_or_null<Term>(data),   lookups.count, lookups.rows,
+            data_or_null<Real>(shares), nullptr,       data_or_null<bool>(occupied)};
+  }
+};
+
 // Returns (d_table, d_weights). The second is computed if `table` is given, and what is not computed is undefined.
-std::tuple<Tensor, Tensor> gradients(const Tensor& gradient, const Tensor& input, const OptionalTensor& offsets,
-                                     const OptionalTensor& weights, const OptionalTensor& table,
-                                     const OptionalTensor& winners, bool wants_d_table, int64_t rows, int64_t mode,
-                                     bool include_last_offset, int64_t padding_row, bool by_frequency, bool sparse) {
+std::tuple<Tensor, Tensor> gradients_from(const ListedAhead& ahead, const Tensor& gradient, const Tensor& input,
+                                          const OptionalTensor& offsets, const OptionalTensor& weights,
+                                          const OptionalTensor& table, const OptionalTensor& winners,
+                                          bool wants_d_table, int64_t rows, int64_t mode, bool include_last_offset,
+                                          int64_t padding_row, bool by_frequency, bool sparse) {
   Call call(gradient);
   const int dim = gradient.size(1);
   const Lookups lookups = describe(call, input, offsets, weights, rows, dim, mode, include_last_offset, padding_row);
@@ -64,8 +84,10 @@ std::tuple<Tensor, Tensor> gradients(const Tensor& gradient, const Tensor& input
 
   Tensor ids = sparse ? gradient.new_empty({1, lesser(input.numel(), rows)}, at::kLong) : Tensor();
   // With no room for ids there is no row to list, and a null pointer would ask for them all.
-  const Terms terms =
-      sparse && ids.numel() == 0 ? Terms{} : terms_by_row(call, lookups, by_frequency, data_or_null<int64_t>(ids));
+  const Terms terms = ahead.data.defined() ? ahead.terms(lookups)
+                      : sparse && ids.numel() == 0
+                          ? Terms{}
+                          : terms_by_row(call, lookups, by_frequency, data_or_null<int64_t>(ids));
   Tensor d_table = new_shaped(gradient, {terms.segments, dim});
   if (d_table.numel() > 0) {
     const Tensor won = winners ? winners->contiguous() : Tensor();
@@ -78,6 +100,11 @@ std::tuple<Tensor, Tensor> gradients(const Tensor& gradient, const Tensor& input
   return {sparse ? coalesced(ids.narrow(1, 0, terms.segments), d_table, rows) : d_table, d_weights};
 }
 
+template <typename... Arguments>
+auto without_listing(std::tuple<Tensor, Tensor> (*)(const ListedAhead&, Arguments...)) {
+  return [](Arguments... arguments) { return gradients_from({}, arguments...); };
+}
+
 struct BagRule {
   static constexpr auto kName = "embedding_bag";
   using Options = std::tuple<int64_t, int64_t, bool, int64_t, bool, bool>;
@@ -85,8 +112,9 @@ struct BagRule {
   static Tensors backward(const Tensor& gradient, const Tensors& saved, const std::vector<bool>& wanted,
                           auto... options) {
     const OptionalTensor table = wanted.size() > 1 && wanted[1] ? if_defined(saved[3]) : std::nullopt;
-    const auto [d_table, d_weights] = gradients(gradient, saved[0], if_defined(saved[1]), if_defined(saved[2]), table,
-                                                if_defined(saved[4]), wanted[0], options...);
+    const auto [d_table, d_weights] =
+        gradients_from({saved[5], saved[6], saved[7]}, gradient, saved[0], if_defined(saved[1]), if_defined(saved[2]),
+                       table, if_defined(saved[4]), wanted[0], options...);
     return {d_table, d_weights};
   }
 };
@@ -97,20 +125,30 @@ Tensors pool(const Tensor& input, const Tensor& table, const OptionalTensor& off
   Call call(table);
   const int64_t rows = table.size(0), dim = table.size(1);
   const Lookups lookups = describe(call, input, offsets, weights, rows, dim, mode, include_last_offset, padding_row);
-  const Terms terms = terms_by_bag(call, lookups);
   Tensor result = new_shaped(table, {lookups.bags, dim});
   const Tensor winners = mode == kMax ? table.new_empty(result.sizes(), at::kInt) : Tensor();
-  if (result.numel() > 0) {
+  const auto fill = [&] {
+    const Terms terms = terms_by_bag(call, lookups);
+    if (result.numel() == 0) return;
     reduce(call, {terms, mode == kMax ? Combine::max : Combine::sum, int(dim), lookups.rows, call.dense(table),
                   result.data_ptr(), data_or_null<int>(winners)});
+  };
+  ListedAhead ahead;
+#ifdef SEQTRAIN_CUDA_ARCH
+  if (!sparse && lookups.count >= ListedAhead::kFewestLookups && needs_gradient({table})) {
+    ahead = ListedAhead::room_for(lookups, table);
+    list_by_row_ahead(call, lookups, by_frequency, ahead.terms(lookups), fill);
   }
+#endif
+  if (!ahead.data.defined()) fill();
   const Tensors leaves = weights ? Tensors{table, *weights} : Tensors{table};
   if (needs_gradient(leaves)) {
     // Unless it is needed the table is not saved, so that max_norm may change it before the backward pass.
     const Tensor saved_table = weights && weights->requires_grad() ? table : Tensor();
-    result = differentiable<BagRule>(
-        result, leaves, {input, offsets.value_or(Tensor()), weights.value_or(Tensor()), saved_table, winners},
-        {rows, mode, include_last_offset, padding_row, by_frequency, sparse});
+    result = differentiable<BagRule>(result, leaves,
+                                     {input, offsets.value_or(Tensor()), weights.value_or(Tensor()), saved_table,
+                                      winners, ahead.data, ahead.shares, ahead.occupied},
+                                     {rows, mode, include_last_offset, padding_row, by_frequency, sparse});
   }
   return mode == kMax ? Tensors{result, winners} : Tensors{result};
 }
@@ -119,7 +157,7 @@ Tensors pool(const Tensor& input, const Tensor& table, const OptionalTensor& off
 
 SEQTRAIN_LIBRARY(library) {
   library.def("pool", &pool);
-  library.def("gradients", &gradients);
+  library.def("gradients", without_listing(&gradients_from));
 }
 
 }  // namespace seqtrain::embedding_bag

@@ -10,6 +10,8 @@
 // A maximum notes which lookup won each column, and its gradient goes to that lookup alone.
 #pragma once
 
+#include <functional>
+
 #include "portable.h"
 
 namespace seqtrain::embedding_bag {
@@ -54,7 +56,7 @@ struct Terms {
   int64_t* ids = nullptr;  // each segment's row of the table; null if the two have the same number
   // Only for CUDA:
   bool* occupied = nullptr;    // whether each segment has terms; null if all have
-  int* merge_count = nullptr;  // zero, for `reduce` to count in
+  int* merge_count = nullptr;  // zero, for `reduce` to count in; if null it makes its own
 
   SEQTRAIN_INLINE int64_t id(int segment) const { return ids ? ids[segment] : segment; }
 };
@@ -65,6 +67,11 @@ Terms terms_by_bag(Context& context, const Lookups& lookups);
 // Segments are rows of the table, and sources are bags. `by_frequency` divides each row's coefficients by their number.
 // Given room for `ids`, only rows with terms become segments, and the host waits to learn how many those are.
 Terms terms_by_row(Context& context, const Lookups& lookups, bool by_frequency, int64_t* ids);
+
+// Only for CUDA: `terms_by_row` without ids, into the arrays that `room` names, so that they can outlive the call.
+// Sorting waits on latency, so it runs on a second stream, beside whatever `meanwhile` launches.
+void list_by_row_ahead(Context& context, const Lookups& lookups, bool by_frequency, const Terms& room,
+                       const std::function<void()>& meanwhile);
 
 enum class Combine {
   sum,

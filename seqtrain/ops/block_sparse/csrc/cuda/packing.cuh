@@ -16,7 +16,10 @@ constexpr int kPackingThreads = 256;
 template <int kBlockSize>
 struct Grouping {
   static constexpr int kSize = kBlockSize;
-  static constexpr int kRows = kSize == 128 ? 1 : kSize == 64 ? 2 : kSize == 32 ? 12 : 16;  // of blocks, in a group
+  static constexpr int kRows = kSize == 128 ? 1 : kSize == 64 ? 2 : kSize == 32 ? 12 : 16;  // a group's most
+  // Small blocks take longer to find than to multiply, so each of two warpgroups takes half of the rows. A problem with
+  // few tiles fills only part of each half, to make more groups.
+  static constexpr int kHalves = kSize <= 32 ? 2 : 1, kHalfRows = kRows / kHalves;
   static constexpr int kUnitDepth = lesser(kSize, kPanel), kAcross = kPanel / kUnitDepth;
   static constexpr int kUnitBytes = kSize * kUnitDepth * sizeof(Scalar);
   // A unit's rows are shuffled within each span, so that a thread's sums are a run of consecutive outputs.
@@ -37,15 +40,15 @@ struct Schedule {
   char* units;
   int* tiles_taken;  // starts at zero
   int groups, panels;
+  int half_rows;  // in use
 };
 
 // Every step has room for the blocks of its layout, whatever the gates are.
 template <typename Group>
-__device__ __forceinline__ int64_t first_unit(const Product& product, int group, int panel) {
+__device__ __forceinline__ int64_t first_unit(const Product& product, int top, int bottom, int panel) {
   const auto before = [&](int output, int input) {
     return product.transposed ? product.layout.before(input, output) : product.layout.before(output, input);
   };
-  const int top = group * Group::kRows, bottom = lesser(top + Group::kRows, product.output_blocks());
   const auto blocks_before = [&](int input) {
     return int64_t(before(top, product.input_blocks())) + before(bottom, input) - before(top, input);
   };
@@ -60,15 +63,18 @@ __global__ void __launch_bounds__(kPackingThreads)
   __shared__ int blocks[kPlaces], count;
   await_previous_kernel();
   const int group = blockIdx.x / schedule.panels, panel = blockIdx.x % schedule.panels;
-  const int64_t first = first_unit<Group>(product, group, panel);
+  const int rows = Group::kHalves * schedule.half_rows, top = group * rows,
+            bottom = lesser(top + rows, product.output_blocks());
+  const int64_t first = first_unit<Group>(product, top, bottom, panel);
   if (threadIdx.x < kWarp) {
     uint64_t live = 0;
 #pragma unroll
     for (int round = 0; round < kPlaces; round += kWarp) {
       const int place = round + threadIdx.x;
-      const int output = group * Group::kRows + place / Group::kAcross,
+      const int half = place / Group::kAcross / Group::kHalfRows, in_half = place / Group::kAcross % Group::kHalfRows;
+      const int output = top + half * schedule.half_rows + in_half,
                 input = panel * kPanel / kSize + place % Group::kAcross;
-      const bool inside = place < kPlaces && output < product.output_blocks() && input < product.input_blocks();
+      const bool inside = in_half < schedule.half_rows && output < bottom && input < product.input_blocks();
       const int block = inside ? product.live_block(output, input) : kAbsent;
       live |= uint64_t(__ballot_sync(kAllLanes, block != kAbsent)) << round;
       if (block != kAbsent) blocks[__popcll(live & ((1ull << place) - 1))] = block;
@@ -97,15 +103,19 @@ __global__ void __launch_bounds__(kPackingThreads)
   }
 }
 
+// Makes at least as many groups as the rows need, and otherwise up to `wanted_groups`.
 template <typename Group>
-Schedule pack(Context& context, const Product& product) {
-  const int groups = ceil_div(product.output_blocks(), Group::kRows), panels = ceil_div(product.input.width, kPanel);
+Schedule pack(Context& context, const Product& product, int wanted_groups) {
+  const int rows = product.output_blocks(),
+            halves = Group::kHalves * greater(ceil_div(rows, Group::kRows), wanted_groups);
+  const int half_rows = Group::kHalves > 1 ? ceil_div(rows, halves) : Group::kHalfRows;
+  const int groups = ceil_div(rows, Group::kHalves * half_rows), panels = ceil_div(product.input.width, kPanel);
   const int64_t steps = int64_t(groups) * panels,
                 elements = int64_t(product.layout.blocks) * Group::kSize * Group::kSize;
   // One allocation, since each takes the host a microsecond or two.
   char* units = context.scratch<char>(elements * sizeof(Scalar) + (steps + 1) * sizeof(Step));
   auto* table = reinterpret_cast<Step*>(units + elements * sizeof(Scalar));
-  const Schedule schedule{table, units, reinterpret_cast<int*>(table + steps), groups, panels};
+  const Schedule schedule{table, units, reinterpret_cast<int*>(table + steps), groups, panels, half_rows};
   launch(context, pack_kernel<Group>, {steps, kPackingThreads}, product, schedule);
   return schedule;
 }

@@ -10,7 +10,7 @@ namespace {
 constexpr int kWarps = 4, kThreads = kWarps * kWarp;
 constexpr int kSmallestPart = 16, kLargestPart = kHalfPrecision ? 64 : 32;
 constexpr int kWarpTokens = sizeof(Scalar) == 8 ? 32 : 64;
-constexpr int kFewTasksPerMultiprocessor = 4;
+constexpr int kFewTasksPerMultiprocessor = 2;
 // dW's tokens are shared out until there are about this many warps, but not into shares shorter than this.
 constexpr int kWarpsPerMultiprocessor = 16, kShortestShare = 256;
 

@@ -27,17 +27,11 @@ constexpr int kNoTile = -1;
 template <int kSize, bool kFeaturesFirst>
 struct Plan : Grouping<kSize> {
   static constexpr bool kFirst = kFeaturesFirst;
-#ifndef SPLIT
-#define SPLIT 16
-#endif
   static constexpr int kTokens = kSize >= 64 ? 256 : 128, kPanelBytes = kTokens / kBandTokens * kBandBytes;
-  // The warpgroups divide the tokens. With the smallest blocks, where finding a unit takes longer than multiplying
-  // it, they divide the rows instead.
-  static constexpr bool kDividesRows = kSize <= SPLIT;
+  static constexpr bool kDividesRows = Grouping<kSize>::kHalves > 1;  // among the warpgroups, or else the tokens
   static constexpr int kBands = kTokens / kBandTokens / (kDividesRows ? 1 : kConsumers);  // of a warpgroup
-  static constexpr int kOwnRows = Grouping<kSize>::kRows / (kDividesRows ? kConsumers : 1);
   __device__ __forceinline__ static int first_band(int warpgroup) { return kDividesRows ? 0 : warpgroup * kBands; }
-  __device__ __forceinline__ static int first_row(int warpgroup) { return kDividesRows ? warpgroup * kOwnRows : 0; }
+  __device__ __forceinline__ static int half_of(int warpgroup) { return kDividesRows ? warpgroup : 0; }
   static constexpr int kBoxTokens = kFirst ? kBandTokens : kConsumers * kBandTokens;
 };
 
@@ -152,7 +146,7 @@ __device__ __forceinline__ void feed(Ring& ring, const CUtensorMap& input, const
 }
 
 template <typename Plan>
-using Sums = float[Plan::kBands][Plan::kOwnRows][Plan::kSize / 2];
+using Sums = float[Plan::kBands][Plan::kHalfRows][Plan::kSize / 2];
 
 template <typename Plan>
 __device__ __forceinline__ void multiply_step(Sums<Plan>& sums, uint64_t live, uint32_t address, int warpgroup) {
@@ -160,13 +154,14 @@ __device__ __forceinline__ void multiply_step(Sums<Plan>& sums, uint64_t live, u
   constexpr int kInputSlice = (Plan::kFirst ? 16 * kBandTokens : 16) * sizeof(Scalar) / 16,
                 kUnitSlice = 2 * Plan::kSize;
   const uint64_t input = operand_descriptor(address + Plan::first_band(warpgroup) * kBandBytes, kBandBytes);
-  const int skipped = Plan::first_row(warpgroup) * Plan::kAcross;
-  uint64_t unit = packed_descriptor(address + Plan::kPanelBytes + __popcll(live & ((1ull << skipped) - 1)) * Plan::kUnitBytes);
+  const int skipped = Plan::half_of(warpgroup) * Plan::kHalfRows * Plan::kAcross;
+  uint64_t unit =
+      packed_descriptor(address + Plan::kPanelBytes + __popcll(live & ((1ull << skipped) - 1)) * Plan::kUnitBytes);
   live >>= skipped;
   // A step without a product of its own would not wait for the one before it.
-  if (Plan::kDividesRows && live % (1ull << Plan::kOwnRows * Plan::kAcross % 64) == 0) await_products<0>();
+  if (Plan::kDividesRows && live % (1ull << Plan::kHalfRows * Plan::kAcross) == 0) await_products<0>();
 #pragma unroll
-  for (int row = 0; row < Plan::kOwnRows; ++row) {
+  for (int row = 0; row < Plan::kHalfRows; ++row) {
     const auto multiply_unit = [&](int column) {
       // Each branch begins and commits its own products, or the assembler waits for every one in turn.
       begin_products();
@@ -182,16 +177,14 @@ __device__ __forceinline__ void multiply_step(Sums<Plan>& sums, uint64_t live, u
     };
     const unsigned columns = unsigned(live >> row * Plan::kAcross) % (1 << Plan::kAcross);
     if (Plan::kRows > 1 && columns == 0) continue;
-#ifdef LOOPED
     if constexpr (Plan::kAcross > 2) {
 #pragma unroll 1
       for (unsigned left = columns; left; left &= left - 1) multiply_unit(__ffs(left) - 1);
-      continue;
-    }
-#endif
+    } else {
 #pragma unroll
-    for (int column = 0; column < Plan::kAcross; ++column) {
-      if (Plan::kAcross == 1 || columns >> column & 1) multiply_unit(column);
+      for (int column = 0; column < Plan::kAcross; ++column) {
+        if (Plan::kAcross == 1 || columns >> column & 1) multiply_unit(column);
+      }
     }
   }
 }
@@ -201,14 +194,14 @@ __device__ __forceinline__ void store_tile(const Product& product, const Schedul
                                            Sums<Plan>& sums) {
   const int token = first_token<Plan>(schedule, tile) + Plan::first_band(warpgroup) * kBandTokens +
                     threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % kWarp / 4;
-  const int first_row = tile % schedule.groups * Plan::kRows + Plan::first_row(warpgroup);
+  const int first_row = (tile % schedule.groups * Plan::kHalves + Plan::half_of(warpgroup)) * schedule.half_rows;
 #pragma unroll
   for (int half = 0; half < 2 * Plan::kBands; ++half) {
     const int own_token = token + half / 2 * kBandTokens + half % 2 * 8;
     if (own_token >= product.input.tokens) break;
 #pragma unroll
-    for (int row = 0; row < Plan::kOwnRows; ++row) {
-      if (first_row + row >= product.output_blocks()) break;
+    for (int row = 0; row < Plan::kHalfRows; ++row) {
+      if (row >= schedule.half_rows || first_row + row >= product.output_blocks()) break;
 #pragma unroll
       for (int span = 0; span < Plan::kSize; span += Plan::kSpan) {
         store_output<Plan::kRun>(
@@ -236,7 +229,7 @@ __device__ __forceinline__ void consume(Ring& ring, const Product& product, cons
     Sums<Plan> sums = {};
     const auto pin_sums = [&] {
 #pragma unroll
-      for (int i = 0; i < Plan::kBands * Plan::kOwnRows; ++i) pin(sums[i / Plan::kOwnRows][i % Plan::kOwnRows]);
+      for (int i = 0; i < Plan::kBands * Plan::kHalfRows; ++i) pin(sums[i / Plan::kHalfRows][i % Plan::kHalfRows]);
     };
     pin_sums();
     const unsigned first = count;
@@ -290,14 +283,14 @@ void multiply_on_hopper(Context& context, const Product& product) {
   const Features& x = product.input;
   with_size<16, 128>(product.layout.size, [&](auto size) {
     constexpr int kSize = decltype(size)::value;
-    const Schedule schedule = pack<Grouping<kSize>>(context, product);
+    const int pairs = multiprocessors() / kPair, token_tiles = ceil_div(x.tokens, kPair * Plan<kSize, false>::kTokens);
+    const Schedule schedule = pack<Grouping<kSize>>(context, product, pairs / token_tiles);
     with_constant(x.first, [&](auto first) {
       using Chosen = Plan<kSize, decltype(first)::value>;
       const CUtensorMap input = x.first ? tensor_map(x.data, x.width, x.tokens, x.stride, kPanel)
                                         : tensor_map(x.data, x.tokens, x.width, x.stride, Chosen::kBoxTokens);
-      const int tiles = schedule.groups * ceil_div(x.tokens, kPair * Chosen::kTokens);
-      const Grid grid{kPair * lesser(tiles, multiprocessors() / kPair), (kConsumers + 1) * kWarpgroup, sizeof(Ring),
-                      kPair};
+      const int tiles = schedule.groups * token_tiles;
+      const Grid grid{kPair * lesser(tiles, pairs), (kConsumers + 1) * kWarpgroup, sizeof(Ring), kPair};
       launch(context, product_kernel<Chosen>, grid, input, product, schedule, tiles);
     });
   });

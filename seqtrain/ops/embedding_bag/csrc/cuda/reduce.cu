@@ -225,7 +225,11 @@ void finish(Context& context, const Reduction& job, const Plan& plan) {
 }
 
 template <Combine kCombine, bool kDots>
-void run(Context& context, const Reduction& job) {
+void run(Context& context, Reduction job) {
+  if (!job.terms.merge_count) {
+    job.terms.merge_count = context.scratch<int>(1);
+    check(cudaMemsetAsync(job.terms.merge_count, 0, sizeof(int), stream_of(context)));
+  }
   Plan plan(job);
   if (job.totals) {
     plan.pieces = context.scratch<Total<kCombine>>(int64_t(plan.chunks) * job.dim);

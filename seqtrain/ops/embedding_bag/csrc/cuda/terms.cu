@@ -4,6 +4,7 @@
 
 #include "../kernels.h"
 #include "cuda/numbers.cuh"
+#include "second_stream.cuh"
 #include "sort.h"
 
 namespace seqtrain::embedding_bag {
@@ -101,8 +102,13 @@ __global__ void __launch_bounds__(kThreads)
   terms.data[i] = term;
 }
 
-// Terms in order of bag, with `flags` of `occupied`.
-Terms list_terms(Context& context, const Lookups& lookups, Keys keys, int flags, bool by_row) {
+template <typename T>
+T* or_scratch(Context& context, T* given, int64_t count) {
+  return given ? given : context.scratch<T>(count);
+}
+
+// Terms in order of bag, with `flags` of `occupied`. That and `shares` go where `room` says, if it does.
+Terms list_terms(Context& context, const Lookups& lookups, Keys keys, int flags, bool by_row, const Terms& room = {}) {
   int* padding = nullptr;
   if (lookups.mean && lookups.padding_row != kNone && lookups.bags > 0) {
     padding = context.scratch<int>(lookups.bags);
@@ -110,11 +116,24 @@ Terms list_terms(Context& context, const Lookups& lookups, Keys keys, int flags,
     launch(context, count_padding_kernel, thread_each(lookups.count), lookups, padding);
   }
   Terms terms{context.scratch<Term>(lookups.count), lookups.count, lookups.bags};
-  if (lookups.mean && lookups.weights) terms.shares = context.scratch<Real>(lookups.count);
-  if (flags > 0) terms.occupied = context.scratch<bool>(flags);
+  if (lookups.mean && lookups.weights) terms.shares = or_scratch(context, room.shares, lookups.count);
+  if (flags > 0) terms.occupied = or_scratch(context, room.occupied, flags);
   terms.merge_count = context.scratch<int>(1);
   const int items = greater(greater(lookups.count, lookups.offset_count), greater(flags, 1));
   launch(context, list_kernel, thread_each(items), lookups, padding, terms, keys, flags, by_row);
+  return terms;
+}
+
+Terms regroup(Context& context, const Lookups& lookups, bool by_frequency, int64_t* ids, const Terms& room) {
+  const Keys keys{context.scratch<unsigned>(lookups.count), context.scratch<int>(lookups.count)};
+  Terms terms = list_terms(context, lookups, keys, ids ? 0 : lookups.rows, true, room);
+  const Keys sorted = sort_by_row(context, keys, lookups.count, lookups.rows);
+  const Ranks ranks = ids ? rank_rows(context, sorted, lookups.count, lookups.rows) : Ranks{nullptr, lookups.rows};
+  const Term* by_bag = terms.data;
+  terms.data = or_scratch(context, room.data, lookups.count);
+  terms.segments = ranks.distinct;
+  terms.ids = ids;
+  launch(context, regroup_kernel, thread_each(lookups.count), by_bag, sorted, ranks.data, by_frequency, terms);
   return terms;
 }
 
@@ -125,16 +144,12 @@ Terms terms_by_bag(Context& context, const Lookups& lookups) {
 }
 
 Terms terms_by_row(Context& context, const Lookups& lookups, bool by_frequency, int64_t* ids) {
-  const Keys keys{context.scratch<unsigned>(lookups.count), context.scratch<int>(lookups.count)};
-  Terms terms = list_terms(context, lookups, keys, ids ? 0 : lookups.rows, true);
-  const Keys sorted = sort_by_row(context, keys, lookups.count, lookups.rows);
-  const Ranks ranks = ids ? rank_rows(context, sorted, lookups.count, lookups.rows) : Ranks{nullptr, lookups.rows};
-  const Term* by_bag = terms.data;
-  terms.data = context.scratch<Term>(lookups.count);
-  terms.segments = ranks.distinct;
-  terms.ids = ids;
-  launch(context, regroup_kernel, thread_each(lookups.count), by_bag, sorted, ranks.data, by_frequency, terms);
-  return terms;
+  return regroup(context, lookups, by_frequency, ids, {});
+}
+
+void list_by_row_ahead(Context& context, const Lookups& lookups, bool by_frequency, const Terms& room,
+                       const std::function<void()>& meanwhile) {
+  side_by_side(context, [&] { regroup(context, lookups, by_frequency, nullptr, room); }, meanwhile);
 }
 
 }  // namespace seqtrain::embedding_bag
