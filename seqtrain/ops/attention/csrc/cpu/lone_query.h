@@ -6,7 +6,7 @@
 
 namespace seqtrain::attention {
 
-constexpr int kMostLoneQueries = kLanes / 4;
+constexpr int kMostLoneQueries = 4;  // beyond which a whole group is no slower
 
 template <int kDepth>
 class LoneQuery {
