@@ -80,12 +80,13 @@ class RowwiseAdamW(Optimizer):
             if gradient is None or (gradient.is_sparse and not gradient.values().numel()):
                 continue
             state = self._state_of(parameter, gradient.is_sparse)
-            if not gradient.is_sparse and "remainder" not in state:
-                operands.append(_Operands(parameter, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]))
+            whole = parameter, gradient, state["exp_avg"], state["exp_avg_sq"]
+            if not gradient.is_sparse and "remainder" not in state and _lie_alike(whole):
+                operands.append(_Operands(*whole, state["step"]))
                 continue
             if gradient.is_sparse:
                 rows, values = gradient.indices()[0], gradient.values()
-            else:  # a 16-bit table that this step also used as a matrix
+            else:  # a 16-bit table that this step also used as a matrix, or strides that the kernel cannot follow
                 rows, values = torch.arange(len(parameter), device=parameter.device), gradient
             operands.append(_gather(parameter, state, rows, values))
             gathered.append((parameter, state, rows, operands[-1]))
@@ -112,6 +113,11 @@ class RowwiseAdamW(Optimizer):
 
 def _is_16_bit(parameter: Tensor) -> bool:
     return parameter.dtype != accumulation_dtype(parameter)
+
+
+def _lie_alike(tensors: tuple[Tensor, ...]) -> bool:
+    """The fused kernel walks through memory, and on the CPU does not check that it meets the same element of each."""
+    return all(map(Tensor.is_contiguous, tensors)) or len(set(map(Tensor.stride, tensors))) == 1
 
 
 def _gather(table: Tensor, state: dict[str, Tensor], rows: Tensor, values: Tensor) -> _Operands:

@@ -143,3 +143,15 @@ def test_a_gradient_of_single_elements_is_refused():
     table.grad = torch.ones_like(table).to_sparse()
     with pytest.raises(ValueError, match="whole rows"):
         RowwiseAdamW([table]).step()
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:, :2], lambda x: x[::2], lambda x: x.T], ids=["columns", "rows", "T"])
+def test_a_parameter_that_is_a_view_changes_only_its_own_elements(device, view):
+    storages = torch.randn(10, 4, device=device).repeat(2, 1, 1)
+    for storage, make in zip(storages, (RowwiseAdamW, torch.optim.AdamW), strict=True):
+        parameter = nn.Parameter(view(storage))
+        optimizer = make([parameter], **OPTIONS)
+        for _ in range(2):
+            parameter.grad = parameter.detach().cos().contiguous()
+            optimizer.step()
+    assert_close(*storages)
