@@ -42,7 +42,11 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
 def _gradient_values(parameters: Tensor | Iterable[Tensor]) -> list[list[Tensor]]:
     """Dense views of the gradients, grouped by device and type so that one kernel serves each group."""
     groups = defaultdict(list)
-    for gradient in map(coalesced_gradient, listed(parameters)):
+    for parameter in listed(parameters):
+        gradient = coalesced_gradient(parameter)
+        if gradient is not None and gradient.is_sparse and len(gradient.values()) == 1:
+            # One lookup in torch's tables counts as coalesced, so its values may still be another gradient's too.
+            gradient = parameter.grad = gradient.clone()
         if gradient is not None and (values := gradient.values() if gradient.is_sparse else gradient).numel():
             groups[values.device, values.dtype].append(values)
     return list(groups.values())

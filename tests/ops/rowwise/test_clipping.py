@@ -39,6 +39,14 @@ def test_a_norm_may_exceed_float16_and_types_may_mix(device):
     assert_close([table.grad.to_dense(), bias.grad], [torch.full_like(table, 16), torch.full_like(bias, 16)])
 
 
+def test_tables_whose_gradients_share_their_values_are_clipped_once(device):
+    tables = nn.ModuleList(nn.Embedding(5, 8, sparse=True, device=device) for _ in range(2))
+    sum(table(torch.tensor([3], device=device)) for table in tables).backward(torch.ones(1, 8, device=device))
+    assert clip_grad_norm_(tables.parameters(), 1).item() == pytest.approx(4)
+    for table in tables:
+        assert_close(table.weight.grad.values(), torch.full((1, 8), 0.25, device=device))
+
+
 def test_no_gradient_has_a_norm_of_zero():
     assert clip_grad_norm_(torch.ones(2, requires_grad=True), 1) == 0
 
