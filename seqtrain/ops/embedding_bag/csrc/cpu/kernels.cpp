@@ -15,6 +15,7 @@ constexpr int64_t kTaskBytes = 8 << 20;
 constexpr int kBlockTerms = 256, kTileVectors = 8;
 // Sources are scattered, so each is asked for this many terms early.
 constexpr int kPrefetchTerms = 32;
+constexpr int kRowsPerTermToClear = 8;
 
 // One thread's walk through consecutive segments.
 template <Combine kCombine, bool kDots>
@@ -24,19 +25,24 @@ class Reducer {
 
   void run(int first_segment, int last_segment) {
     const Terms& terms = job_.terms;
-    for (int segment = first_segment, end = start_of(terms, segment); segment < last_segment; ++segment) {
-      const int begin = end;
-      while (end < terms.count && terms.data[end].segment == segment) ++end;
-      if constexpr (kCombine == Combine::max) std::fill_n(winners(segment), dim_, kNone);
-      Scalar* destination = job_.totals ? static_cast<Scalar*>(job_.totals) + int64_t(segment) * dim_ : nullptr;
-      if (begin == end) {
-        if (destination) std::memset(destination, 0, dim_ * sizeof(Scalar));
-      } else if constexpr (kCombine == Combine::sum) {
-        sum(segment, begin, end, destination);
+    const int first = start_of(terms, first_segment), last = start_of(terms, last_segment);
+    // Most rows of a table's gradient may be empty. One long fill is then faster than many between the others.
+    const bool clears_all = last - first < (last_segment - first_segment) / kRowsPerTermToClear;
+    if (clears_all) clear(first_segment, last_segment);
+    int done = first_segment;
+    for (int begin = first, end = first; begin < last; begin = end) {
+      const int segment = terms.data[begin].segment;
+      while (end < last && terms.data[end].segment == segment) ++end;
+      if (!clears_all) clear(done, segment);
+      if constexpr (kCombine == Combine::sum) {
+        sum(segment, begin, end, total_of(segment));
       } else {
-        select(begin, end, destination);
+        if constexpr (kCombine == Combine::max) std::fill_n(winners(segment), dim_, kNone);
+        select(begin, end, total_of(segment));
       }
+      done = segment + 1;
     }
+    if (!clears_all) clear(done, last_segment);
   }
 
  private:
@@ -49,6 +55,18 @@ class Reducer {
 
   const Scalar* row(const void* array, int64_t index) const { return static_cast<const Scalar*>(array) + index * dim_; }
   int* winners(int bag) const { return job_.winners + int64_t(bag) * dim_; }
+
+  Scalar* total_of(int segment) const {
+    return job_.totals ? static_cast<Scalar*>(job_.totals) + int64_t(segment) * dim_ : nullptr;
+  }
+
+  // As for segments that have no terms.
+  void clear(int first_segment, int last_segment) const {
+    const int64_t elements = int64_t(last_segment - first_segment) * dim_;
+    if (elements == 0) return;
+    if constexpr (kCombine == Combine::max) std::fill_n(winners(first_segment), elements, kNone);
+    if (job_.totals) std::memset(total_of(first_segment), 0, elements * sizeof(Scalar));
+  }
 
   SEQTRAIN_INLINE void prefetch_after(int index, int column, int count) const {
     const Term& term = job_.terms.data[lesser(index + kPrefetchTerms, job_.terms.count - 1)];
