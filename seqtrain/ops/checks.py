@@ -6,7 +6,13 @@ from torch import Tensor
 from seqtrain.ops.extensions import DTYPES
 
 
+def check_tensor(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor)}")
+
+
 def check_floating(name: str, tensor: Tensor) -> None:
+    check_tensor(name, tensor)
     if tensor.dtype not in DTYPES:
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {tensor.dtype}")
     if not (tensor.is_cuda or tensor.is_cpu or tensor.is_meta):
@@ -38,5 +44,6 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], source_name: 
 
 
 def check_device(name: str, tensor: Tensor, source_name: str, source: Tensor) -> None:
+    check_tensor(name, tensor)
     if tensor.device != source.device:
         raise ValueError(f"{name} is on {tensor.device}, but {source_name} is on {source.device}")

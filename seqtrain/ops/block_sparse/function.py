@@ -24,11 +24,11 @@ def block_sparse_linear(
         bias: (out_features,).
         gate: (blocks,) factors of any floating type. A block whose gate is zero is skipped.
     """
+    check_floating("x", x)
     if dtype := autocast_dtype(x):
         x, weight = autocast_to(x, dtype), autocast_to(weight, dtype)
         bias = None if bias is None else autocast_to(bias, dtype)
     check_layout(layout)
-    check_floating("x", x)
     check_features("x", x, layout.in_features)
     check_alike("weight", weight, "x", x)
     layout.check_weight("weight", weight)

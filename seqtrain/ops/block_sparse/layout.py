@@ -68,8 +68,8 @@ class BlockLayout:
     def banded(cls, in_features: int, out_features: int, block_size: int, width: int) -> "BlockLayout":
         """`width` adjacent blocks in each row, centred on the corner-to-corner diagonal as far as the edges allow."""
         rows, columns = mask_shape(in_features, out_features, block_size)
-        if not 1 <= width <= columns:
-            raise ValueError(f"width must be from 1 to {columns}, the number of blocks in a row, got {width}")
+        if not 1 <= width <= columns or width % 1:
+            raise ValueError(f"width must be a whole number from 1 to {columns}, the blocks in a row, got {width}")
         centres = (torch.arange(rows, dtype=torch.float64, device=CPU) + 0.5) * columns / rows
         starts = (centres - (width - 1) / 2).floor().clamp(0, columns - width)
         offsets = torch.arange(columns, device=CPU) - starts[:, None]

@@ -34,6 +34,7 @@ def block_sparse_weight_grad(
     xs, dys = _as_list(xs), _as_list(dys)
     if not xs or len(xs) != len(dys):
         raise ValueError(f"xs and dys must hold equally many tensors, at least one, got {len(xs)} and {len(dys)}")
+    check_floating("xs[0]", xs[0])
     if dtype := autocast_dtype(xs[0]):
         xs, dys = [autocast_to(x, dtype) for x in xs], [autocast_to(dy, dtype) for dy in dys]
     first = xs[0]
@@ -54,7 +55,6 @@ def _as_list(tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
 
 def _check_pairs(xs: list[Tensor], dys: list[Tensor], layout: BlockLayout) -> None:
     check_layout(layout)
-    check_floating("xs[0]", xs[0])
     for index, (x, dy) in enumerate(zip(xs, dys, strict=True)):
         x_name, dy_name = f"xs[{index}]", f"dys[{index}]"
         check_alike(x_name, x, "xs[0]", xs[0])

@@ -45,8 +45,8 @@ def padding_row(padding_idx: int | None, weight: Tensor) -> int:
     if padding_idx is None:
         return -1
     rows = weight.shape[0]
-    if not -rows <= padding_idx < rows:
+    if isinstance(padding_idx, float) or not -rows <= padding_idx < rows:
         raise ValueError(
-            f"padding_idx must be from {-rows} to {rows - 1}, as weight has {rows} rows, got {padding_idx}"
+            f"padding_idx must be an integer from {-rows} to {rows - 1}, as weight has {rows} rows, got {padding_idx}"
         )
     return padding_idx % rows

@@ -41,7 +41,7 @@ def embedding_bag(
     if isinstance(input, Tensor) and input.is_nested:
         input, offsets, per_sample_weights = _unnest(input, offsets, per_sample_weights)
         include_last_offset = True
-    if per_sample_weights is not None and per_sample_weights.dtype != weight.dtype and autocast_dtype(weight):
+    if isinstance(per_sample_weights, Tensor) and per_sample_weights.dtype != weight.dtype and autocast_dtype(weight):
         per_sample_weights = per_sample_weights.to(weight.dtype)  # casting the table would cost more than the op
     check_tensors(input, weight, offsets, per_sample_weights, include_last_offset)
     check_options(mode, max_norm, scale_grad_by_freq, sparse, per_sample_weights is not None)

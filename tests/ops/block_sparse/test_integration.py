@@ -66,7 +66,7 @@ def test_compiled_code_keeps_the_tables_that_it_copies():
     op = compiled(case.bind(block_sparse_linear), "aot_eager")
     for _ in range(2):
         assert op(*case.leaves).shape == case.dy.shape
-    assert len(case.layout._tables) == 2
+    assert len(case.layout._tables._copies) == 2
 
 
 def test_a_compiled_layer_follows_its_layout(device):
@@ -144,6 +144,8 @@ weight_grad = functools.partial(block_sparse_weight_grad, xs=[X], dys=[DY], layo
         (linear, {"layout": LAYOUT.mask}, "layout must be a BlockLayout, got Tensor"),
         (linear, {"x": DY}, r"x must have shape \(..., 24\) to match the layout, got \(5, 16\)"),
         (linear, {"x": torch.zeros(())}, r"x must have shape \(..., 24\)"),
+        (linear, {"x": X.numpy()}, "x must be a tensor, got .*ndarray"),
+        (linear, {"bias": True}, "bias must be a tensor, got .*bool"),
         (linear, {"x": X.long()}, "x must be float32"),
         (linear, {"x": X[0].expand(2**31, 24)}, "at most 2147482624 tokens, got 2147483648"),
         (linear, {"weight": WEIGHT[:2]}, r"weight must have shape \(3, 8, 8\).*got \(2, 8, 8\)"),

@@ -89,7 +89,8 @@ def test_banded():
         (lambda: BlockLayout.random(100, 64, 32, 0.5), "in_features must be a positive multiple.*32, got 100"),
         (lambda: BlockLayout.random(64, 0, 32, 0.5), "out_features must be a positive multiple"),
         (lambda: BlockLayout.random(64, 64, 32, 25), "density must be from 0 to 1, got 25"),
-        (lambda: BlockLayout.banded(64, 64, 32, 3), "width must be from 1 to 2.*got 3"),
+        (lambda: BlockLayout.banded(64, 64, 32, 3), "width must be a whole number from 1 to 2.*got 3"),
+        (lambda: BlockLayout.banded(64, 64, 32, 1.5), "width must be a whole number.*got 1.5"),
         (lambda: layout_of(8, 8, 16).from_dense(torch.ones(8, 16)), r"matrix must have shape \(16, 8\).*\(8, 16\)"),
     ],
 )

@@ -128,7 +128,10 @@ ARGUMENTS = {"input": torch.tensor([0, 1, 2]), "weight": torch.zeros(4, 2), "off
         ({"mode": "max", "scale_grad_by_freq": True}, "scale_grad_by_freq needs mode"),
         ({"mode": "max", "per_sample_weights": torch.zeros(3)}, "per_sample_weights needs mode"),
         ({"max_norm": -1}, "max_norm must be None or at least 0"),
-        ({"padding_idx": 4}, "padding_idx must be from -4 to 3, as weight has 4 rows, got 4"),
+        ({"padding_idx": 4}, "padding_idx must be an integer from -4 to 3, as weight has 4 rows, got 4"),
+        ({"padding_idx": 1.5}, "padding_idx must be an integer.*got 1.5"),
+        ({"weight": torch.zeros(4, 2).numpy()}, "weight must be a tensor, got .*ndarray"),
+        ({"per_sample_weights": [1.0] * 3}, "per_sample_weights must be a tensor, got .*list"),
     ],
 )
 def test_errors(changes, message):
