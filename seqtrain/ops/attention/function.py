@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seqtrain.ops.attention.pattern import AttentionPattern, check_pattern
+from seqtrain.ops.attention.pattern import KINDS, AttentionPattern, check_pattern
 from seqtrain.ops.checks import check_alike, check_floating, check_indices, check_shape
 from seqtrain.ops.extensions import attention_kernels
 from seqtrain.ops.precision import accumulation_dtype, allows_tf32, autocast_dtype, autocast_to
 from seqtrain.ops.registry import define_op
 
 HEAD_SIZES = (32, 64, 128)
-_KINDS = ("fixed", "strided", "window", "blocks")  # as csrc/kernels.h numbers them
+_LEAST_SCALE = 1e-20  # the kernels also divide by it, in float32
 
 
 def block_sparse_attention(
@@ -35,6 +35,7 @@ def block_sparse_attention(
         lengths: (B,) int32 or int64, the number of real keys. The rest of k and v may hold anything.
         scale: 1 / sqrt(head_dim) by default.
     """
+    check_floating("q", q)
     if dtype := autocast_dtype(q):
         q, k, v = autocast_to(q, dtype), autocast_to(k, dtype), autocast_to(v, dtype)
     _check(q, k, v, pattern, lengths)
@@ -43,14 +44,16 @@ def block_sparse_attention(
         scale = 1 / math.sqrt(head_dim)
     elif not isinstance(scale, int | float) or not -math.inf < scale < math.inf:
         raise ValueError(f"scale must be a finite number or None, got {scale!r}")
-    elif scale <= 0:  # the kernels look for the highest score before they scale it
+    elif abs(scale) < _LEAST_SCALE:
         q, scale = q * scale, 1.0
+    elif scale < 0:  # the kernels look for the highest score before they scale it
+        q, scale = -q, -scale
     if head_dim not in HEAD_SIZES:
         padding = 0, min(size for size in HEAD_SIZES if size > head_dim) - head_dim
         q, k, v = (functional.pad(tensor, padding) for tensor in (q, k, v))
         return block_sparse_attention(q, k, v, pattern, lengths=lengths, scale=scale)[..., :head_dim]
     by_position = 1 if pattern.describes_positions(q.shape[2], k.shape[2]) else 0
-    rule = [_KINDS.index(pattern.kind), pattern.size, pattern.summary, int(pattern.causal), by_position]
+    rule = [KINDS.index(pattern.kind), pattern.size, pattern.summary, int(pattern.causal), by_position]
     return _attention_op(q, k, v, lengths, *pattern.tables(q.device), rule, float(scale))[0]
 
 
@@ -70,7 +73,6 @@ class BlockSparseAttention(nn.Module):
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, pattern: AttentionPattern, lengths: Tensor | None) -> None:
-    check_floating("q", q)
     check_alike("k", k, "q", q)
     check_alike("v", v, "q", q)
     for name, tensor in (("q", q), ("k", k)):

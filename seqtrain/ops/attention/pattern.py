@@ -9,6 +9,7 @@ from torch import Tensor
 from seqtrain.ops.attention.tables import GROUP, step_tables
 from seqtrain.ops.device_tables import CPU, DeviceTables
 
+KINDS = ("fixed", "strided", "window", "blocks")  # as csrc/kernels.h numbers them
 LONGEST = 2**28  # the kernels count positions in 32 bits
 
 
@@ -27,23 +28,26 @@ class AttentionPattern:
     _blocks: Tensor | None = None
     _tables: DeviceTables | None = None
 
+    def __post_init__(self) -> None:
+        is_rule = self.kind in KINDS[:-1] and self.causal and self._tables is None
+        if not is_rule and (self.kind != "blocks" or self._tables is None):
+            raise ValueError("make an AttentionPattern with its method fixed, strided, window or from_blocks")
+        _check_size({"fixed": "block", "strided": "stride"}.get(self.kind, "size"), self.size)
+        _check_size("summary", self.summary, 0, self.size)
+
     @classmethod
     def fixed(cls, block: int = 128, summary: int = 32) -> "AttentionPattern":
         """The query's own block, and the last `summary` positions of every earlier block."""
-        _check_size("block", block)
-        _check_size("summary", summary, 0, block)
         return cls("fixed", block, summary)
 
     @classmethod
     def strided(cls, stride: int = 128) -> "AttentionPattern":
         """The last `stride` positions, the query's own among them, and every position a multiple of `stride` back."""
-        _check_size("stride", stride)
         return cls("strided", stride)
 
     @classmethod
     def window(cls, size: int) -> "AttentionPattern":
         """The last `size` positions, the query's own among them."""
-        _check_size("size", size)
         return cls("window", size)
 
     @classmethod

@@ -1,5 +1,7 @@
 """The op under PyTorch's own machinery, and its errors."""
 
+import functools
+import itertools
 import subprocess
 import sys
 
@@ -96,6 +98,14 @@ def test_results_repeat_bit_for_bit(device, dtype):
         assert all(all(map(torch.equal, case.run(), expected)) for _ in range(3))
 
 
+@pytest.mark.parametrize("threads", [1, 3, 8])
+def test_threads_share_out_whole_and_split_key_heads(threads, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    for pattern, heads in itertools.product([fixed(48, 10), strided(24)], [(2, 1), (4, 4)]):
+        problem("cpu", pattern, 203, batch=1, heads=heads).check()
+
+
 @pytest.mark.cuda
 @TWO_DTYPES
 def test_a_cuda_graph_replays_bit_for_bit_with_new_inputs(dtype):
@@ -142,6 +152,8 @@ def full_mask(*shape, causal=False):
     ("changes", "message"),
     [
         ({"q": Q.long()}, "q must be float32"),
+        ({"q": Q.numpy()}, "q must be a tensor, got .*ndarray"),
+        ({"v": None}, "v must be a tensor, got .*NoneType"),
         ({"q": Q[0]}, r"q must be \(B, heads, length, head_dim\).*got shape \(4, 20, 32\)"),
         ({"q": Q[:, :3]}, "q has 3 heads, which is not a multiple of the 2 of k"),
         ({"k": K[:, :0]}, r"k must be .* with a head, got shape \(2, 0, 40, 32\)"),

@@ -131,8 +131,15 @@ def test_scores_far_from_zero(device, dtype):
 
 @TWO_DTYPES
 def test_scales(device, dtype):
-    for pattern, scale in itertools.product([fixed(32, 8), strided(16)], [0, -0.25, 0.01, 0.4]):
+    for pattern, scale in itertools.product([fixed(32, 8), strided(16)], [0, -0.3, 0.01, 0.4]):
         problem(device, pattern, 100, dtype=dtype, scale=scale).check()
+
+
+def test_a_scale_too_small_for_float32_averages_the_values(device):
+    case = problem(device, strided(16), 100, scale=0)
+    expected = case.check()
+    case.options["scale"] = 1e-60
+    assert all(map(torch.equal, case.run(), expected))
 
 
 def positions_first(tensor):
