@@ -15,6 +15,7 @@ import pytest
         "docs/monotonic-attention.md",
         "docs/embedding-bag.md",
         "docs/block-sparse-linear.md",
+        "docs/block-sparse-attention.md",
     ],
 )
 def test_examples_run(page, pytestconfig):
