@@ -22,9 +22,9 @@ optim:
   weight_decay: 1.0
 
 trainer:
-  max_steps: 3000
-  val_check_interval: 500
+  max_steps: 1500
+  val_check_interval: 1500
 
 checkpoints:
-  every_n_steps: 3000
+  every_n_steps: 1500
   keep_best: 1

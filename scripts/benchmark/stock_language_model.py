@@ -16,11 +16,12 @@ class _Block(nn.Module):
     def __init__(self, dim: int, heads: int, hidden_dim: int) -> None:
         super().__init__()
         self.heads = heads
-        self.query_key_value, self.output = nn.Linear(dim, 3 * dim, bias=False), nn.Linear(dim, dim, bias=False)
+        self.query, self.key, self.value, self.output = (nn.Linear(dim, dim, bias=False) for _ in range(4))
         self.up, self.down = nn.Linear(dim, hidden_dim, bias=False), nn.Linear(hidden_dim, dim, bias=False)
 
     def forward(self, x: Tensor, rotation: Tensor) -> Tensor:
-        q, k, v = self.query_key_value(unit_rms(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        normalized = unit_rms(x).to(torch.bfloat16 if x.is_cuda else x.dtype)
+        q, k, v = (layer(normalized).unflatten(-1, (self.heads, -1)) for layer in (self.query, self.key, self.value))
         heads = (part.transpose(1, 2) for part in (rotate(q, rotation), rotate(k, rotation), v))
         x = x + self.output(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
         return x + self.down(F.gelu(self.up(unit_rms(x))))

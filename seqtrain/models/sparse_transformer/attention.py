@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -49,13 +50,17 @@ class SelfAttention(nn.Module):
             raise ValueError(f"dim / heads must be even and at most {HEAD_SIZES[-1]}, not {self.head_dim}")
         if heads % key_heads:
             raise ValueError(f"heads ({heads}) must be a multiple of key_heads ({key_heads})")
-        self._head_counts = [heads, key_heads, key_heads]
-        self.query_key_value = nn.Linear(dim, sum(self._head_counts) * self.head_dim, bias=False)
+        # Joined in one layer, their gradients would need a copy that takes longer than the two further products.
+        self.query, self.key, self.value = (
+            nn.Linear(dim, count * self.head_dim, bias=False) for count in (heads, key_heads, key_heads)
+        )
         self.output = nn.Linear(dim, dim, bias=False)
 
     def project(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values, each (B, T, its heads, head_dim)."""
-        q, k, v = self.query_key_value(x).unflatten(-1, (-1, self.head_dim)).split(self._head_counts, dim=2)
+        if torch.is_autocast_enabled(x.device.type):  # once, rather than for each projection
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        q, k, v = (layer(x).unflatten(-1, (-1, self.head_dim)) for layer in (self.query, self.key, self.value))
         if self.normalize:
             q, k = unit_rms(q), unit_rms(k)
         return rotate(q, rotation), rotate(k, rotation), v

@@ -70,7 +70,7 @@ class AttentionPattern:
             raise ValueError(f"block_size must be a multiple of {GROUP}, got {block_size}")
         with torch.inference_mode(False):
             own = mask.to(CPU, copy=True).reshape(-1, *mask.shape[-2:])
-            tables = DeviceTables(*step_tables(own, block_size))
+            tables = DeviceTables(*step_tables(own, block_size, bool(causal) and own.shape[1] == own.shape[2]))
         return cls("blocks", block_size, 0, bool(causal), own, tables)
 
     @property

@@ -69,6 +69,9 @@ struct Listing {
     return int(uint32_t(base) + uint32_t(place) * step + uint32_t(run.into(place)) * jump);
   }
 
+  // Whether the rows of every step lie alike. A span then starts at the start of a run.
+  SEQTRAIN_INLINE bool is_even() const { return !transposed && kTile % run.value == 0; }
+
   // The first place whose row is not before `index`. In a transposed list, that is within the given run.
   SEQTRAIN_INLINE int places_before(int index, int in_run) const {
     if (transposed) return in_run * run.value + period.into(index - base - in_run + period.value - 1);
@@ -154,11 +157,6 @@ constexpr int kAllViewers = (1 << kGroups) - 1;
 struct Group {
   int start;    // its first place
   int viewers;  // a bit for each of the tile's groups of rows that may meet it
-
-  // Whether every row meets every column, given the range that all rows have in common.
-  SEQTRAIN_INLINE bool is_full(Range common) const {
-    return viewers == kAllViewers && start >= common.begin && start + kGroup <= common.end;
-  }
 };
 
 // The steps of one tile of rows through one part. A column at or past `span.end` must be taken as a gap.
@@ -171,9 +169,13 @@ struct Walk {
     const StepStarts& table = kRows == Side::queries ? pattern.query_starts : pattern.key_starts;
     const int* starts = table.data + int64_t(head) * table.head_stride + tile;
     const auto start_of = [&](int step, int group) { return pattern.steps[step].entries[group] & -kGroup; };
-    const int first =
-        first_where(starts[0], starts[1], [&](int i) { return start_of(i, kGroups - 1) + kGroup > span.begin; });
-    const int last = first_where(first, starts[1], [&](int i) { return start_of(i, 0) >= span.end; });
+    int first = starts[0], last = starts[1];
+    if (first == last) return {span, nullptr, 0};
+    const auto reaches_span = [&](int step) { return start_of(step, kGroups - 1) + kGroup > span.begin; };
+    const auto is_past_span = [&](int step) { return start_of(step, 0) >= span.end; };
+    const bool begins_early = !reaches_span(first), ends_late = is_past_span(last - 1);
+    if (begins_early) first = first_where(first, last, reaches_span);
+    if (ends_late) last = first_where(first, last, is_past_span);
     return {span, pattern.steps + first, last - first};
   }
 
@@ -181,6 +183,16 @@ struct Walk {
     if (!listed) return {span.begin + step * kTile + group * kGroup, kAllViewers};
     const int entry = listed[step].entries[group];
     return {entry & -kGroup, entry & kAllViewers};
+  }
+
+  // The step's first place if all rows may meet it and the next kTile - 1, or else -1.
+  SEQTRAIN_INLINE int unbroken_start(int step) const {
+    if (!listed) return span.begin + step * kTile;
+    const ListedStep own = listed[step];
+    const int* entries = own.entries;
+    const bool unbroken = (entries[0] & entries[1] & entries[2] & entries[3] & kAllViewers) == kAllViewers &&
+                          entries[3] - entries[0] == kTile - kGroup;
+    return unbroken ? entries[0] - kAllViewers : -1;
   }
 
   Range span;

@@ -17,7 +17,7 @@ namespace {
 // its mean of d_output . v under p, which is d_output . output.
 template <typename Hide, typename LogTotal, typename Mean>
 __device__ __forceinline__ void differentiate_softmax(const Problem& problem, Sums<kTile>& scores, Sums<kTile>& slopes,
-                                                      Hide hide, const LogTotal& log_total, const Mean& mean) {
+                                                      Hide hide, LogTotal log_total, Mean mean) {
   const Real factor = problem.scale * kLog2OfE;
   await_products<1>(scores);
   hide(scores);
@@ -35,10 +35,7 @@ __device__ __forceinline__ Fragment<kWidth> rounded(const Sums<kWidth>& sums, Re
 
 template <int kDepth>
 struct QuerySide {
-#ifndef DQ_RS
-  Tile<kDepth> q, d_output;
-#endif
-  Tile<kDepth> k[kStages], v[kStages];
+  Tile<kDepth> q, d_output, k[kStages], v[kStages];
 };
 
 // The first pass writes `means`, which is (batch, heads, queries).
@@ -49,47 +46,42 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, DQ_BLOCKS))
   auto& shared = shared_memory<QuerySide<kDepth>>();
   Task<Side::queries> task(problem, sweep);
   if (!task.exists()) return;
-  const Rows d_output(gradients.d_output, task.item, task.head), dq(gradients.dq, task.item, task.head);
-  const OwnRows own = task.own_rows();
-#ifdef DQ_RS
-  const auto q = own.load<kDepth>({problem.q, task.item, task.head}), d_o = own.load<kDepth>(d_output);
-#else
-  auto &q = shared.q, &d_o = shared.d_output;
-  shared.q.fetch({problem.q, task.item, task.head}, task.gather_rows());
-  shared.d_output.fetch({gradients.d_output, task.item, task.head}, task.gather_rows());
-#endif
+  const Gather<true> queries = task.gather_rows();
+  shared.q.fetch({problem.q, task.item, task.head}, queries);
+  shared.d_output.fetch({gradients.d_output, task.item, task.head}, queries);
 
+  const Rows dq(gradients.dq, task.item, task.head);
+  const OwnRows own = task.own_rows();
   Real own_log_totals[2] = {}, own_means[2] = {};
-  if (!sweep.pass.resumes) {
-    const Fragment<kDepth> upstream = own.load<kDepth>(d_output),
-                           output = own.load<kDepth>({problem.output, task.item, task.head});
+  const auto find_means = [&] {
+    const int64_t first = task.first_query(task.head);
 #pragma unroll
-    for (int i = 0; i < kDepth / 2; ++i) own_means[half_of(i)] += upstream[i] * output[i];
-  }
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int64_t query = task.first_query(task.head) + own.indices[half];
-    own_means[half] = sum_across(own_means[half], 4);
-    if (own.indices[half] < 0) continue;
-    own_log_totals[half] = problem.log_totals[query];
-    if (sweep.pass.resumes) {
-      own_means[half] = means[query];
-    } else if (own_column() == 0) {
-      means[query] = own_means[half];
+    for (int half = 0; half < 2; ++half) {
+      if (own.indices[half] < 0) continue;
+      own_log_totals[half] = problem.log_totals[first + own.indices[half]];
+      if (sweep.pass.resumes) own_means[half] = means[first + own.indices[half]];
     }
-  }
+    if (sweep.pass.resumes) return;
+    own.add_products<kDepth>(own_means, {gradients.d_output, task.item, task.head}, {problem.output, task.item, task.head});
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      own_means[half] = sum_across(own_means[half], 4);
+      if (own.indices[half] >= 0 && own_column() == 0) means[first + own.indices[half]] = own_means[half];
+    }
+  };
 
   Sums<kDepth> sums;
   own.start<kDepth>(sums, sweep.pass.resumes, dq, 1 / problem.scale);
   const Source k(problem.k, task.item, task.key_head), v(problem.v, task.item, task.key_head);
   for (int part = 0; part < sweep.pass.count; ++part) {
     task.walk(
-        sweep.pass.parts[part], task.head,
-        [&](int stage, const Gather& gather) { shared.k[stage].fetch(k, gather), shared.v[stage].fetch(v, gather); },
+        part, task.head,
+        [&](int stage, const auto& gather) { shared.k[stage].fetch(k, gather), shared.v[stage].fetch(v, gather); },
+[&] { if (part == 0) find_means(); },
         [&](int stage, auto fetch_next, auto hide) {
           Sums<kTile> scores, slopes;
-          start_scores<kDepth>(scores, q, shared.k[stage], problem.allow_tf32);
-          start_scores<kDepth>(slopes, d_o, shared.v[stage], problem.allow_tf32);
+          start_scores<kDepth>(scores, shared.q, shared.k[stage], problem.allow_tf32);
+          start_scores<kDepth>(slopes, shared.d_output, shared.v[stage], problem.allow_tf32);
           fetch_next();
           differentiate_softmax(
               problem, scores, slopes, hide, [&](int i) { return own_log_totals[half_of(i)]; },
@@ -101,22 +93,26 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, DQ_BLOCKS))
   task.own_rows().store<kDepth>(dq, rounded<kDepth>(sums, problem.scale));
 }
 
-// A number for each of a step's queries, in an order that gives a thread its four of each group in one read.
-struct PerColumn {
-  Pack<Real, 4> quarters[kGroups][4];
+// The log_totals and means of a step's queries. Each thread fetches one number, for the row that it looked up, and a
+// reader gets a row's of all groups at once. Which of the two comes first alternates, to spread the reads over banks.
+struct QueryNumbers {
+  Pack<Real, kGroups> by_row[kGroup][2];
 
-  __device__ __forceinline__ Real* place_of(int column) {
-    return &quarters[column / kGroup][column % 8 / 2].words[column / 8 % 2 * 2 + column % 2];
-  }
-  __device__ __forceinline__ Real operator()(int i) const {
-    return quarters[i / 8][threadIdx.x % 4][i / 4 % 2 * 2 + i % 2];
+  __device__ __forceinline__ static int place_of(bool mean, unsigned row) { return mean ^ (row / 4 % 2); }
+  __device__ __forceinline__ static bool fetches_mean() { return place_of(fetched_vector() / kGroups, fetched_row()); }
+  __device__ __forceinline__ Real* fetched() { return reinterpret_cast<Real*>(by_row) + threadIdx.x; }
+
+  // For a thread's i-th value.
+  __device__ __forceinline__ Real get(bool mean, int i) const {
+    const auto numbers = by_row[own_column() + column_of(i) % kGroup][place_of(mean, own_column())];
+    return numbers[column_of(i) / kGroup];
   }
 };
 
 template <int kDepth>
 struct KeySide {
   Tile<kDepth> k, v, q[kStages], d_output[kStages];
-  PerColumn numbers[kStages][2];  // the log_totals and the means
+  QueryNumbers numbers[kStages];
 };
 
 template <int kDepth>
@@ -126,36 +122,32 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, DK_BLOCKS))
   auto& shared = shared_memory<KeySide<kDepth>>();
   Task<Side::keys> task(problem, sweep);
   if (!task.exists()) return;
-#ifdef DK_RS
-  const auto k = task.own_rows().load<kDepth>({problem.k, task.item, task.key_head}),
-             v = task.own_rows().load<kDepth>({problem.v, task.item, task.key_head});
-#else
-  auto &k = shared.k, &v = shared.v;
-  shared.k.fetch({problem.k, task.item, task.key_head}, task.gather_rows());
-  shared.v.fetch({problem.v, task.item, task.key_head}, task.gather_rows());
-#endif
+  const Gather<true> keys = task.gather_rows();
+  shared.k.fetch({problem.k, task.item, task.key_head}, keys);
+  shared.v.fetch({problem.v, task.item, task.key_head}, keys);
 
   const Rows dk(gradients.dk, task.item, task.key_head), dv(gradients.dv, task.item, task.key_head);
   Sums<kDepth> key_sums, value_sums;
   task.own_rows().start<kDepth>(key_sums, sweep.pass.resumes, dk, 1 / problem.scale);
   task.own_rows().start<kDepth>(value_sums, sweep.pass.resumes, dv, 1);
-  const bool fetches_mean = fetched_vector() >= kGroups;
   for (int head = task.head; head < task.head + sweep.sharers.value; ++head) {
     const Source q(problem.q, task.item, head), d_output(gradients.d_output, task.item, head);
-    const Real* numbers = (fetches_mean ? means : problem.log_totals) + task.first_query(head);
+    const Real* numbers = (QueryNumbers::fetches_mean() ? means : problem.log_totals) + task.first_query(head);
+    asm("" : "+l"(numbers));  // as in Source
     task.walk(
         task.own_part(), head,
-        [&](int stage, const Gather& gather) {
+        [&](int stage, const auto& gather) {
           shared.q[stage].fetch(q, gather), shared.d_output[stage].fetch(d_output, gather);
-          ampere::copy_vector<sizeof(Real)>(shared.numbers[stage][fetches_mean].place_of(looked_up_row()),
-                                            numbers + gather.own, gather.own >= 0);
+          ampere::copy_vector<sizeof(Real)>(shared.numbers[stage].fetched(),
+                                            numbers + gather.own, gather.exists(gather.own));
         },
+[] {},
         [&](int stage, auto fetch_next, auto hide) {
           Sums<kTile> scores, slopes;
-          start_scores<kDepth>(scores, k, shared.q[stage], problem.allow_tf32);
-          start_scores<kDepth>(slopes, v, shared.d_output[stage], problem.allow_tf32);
+          start_scores<kDepth>(scores, shared.k, shared.q[stage], problem.allow_tf32);
+          start_scores<kDepth>(slopes, shared.v, shared.d_output[stage], problem.allow_tf32);
           fetch_next();
-          differentiate_softmax(problem, scores, slopes, hide, shared.numbers[stage][0], shared.numbers[stage][1]);
+          differentiate_softmax(problem, scores, slopes, hide, [&](int i) { return shared.numbers[stage].get(false, i); }, [&](int i) { return shared.numbers[stage].get(true, i); });
           const Fragment<kTile> p = rounded<kTile>(scores), ds = rounded<kTile>(slopes);
           start_adding<kDepth>(value_sums, p, shared.d_output[stage], problem.allow_tf32);
           start_adding<kDepth>(key_sums, ds, shared.q[stage], problem.allow_tf32);

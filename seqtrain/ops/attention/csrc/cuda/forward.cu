@@ -16,10 +16,7 @@ constexpr Real kHeadroom = 8;
 
 template <int kDepth>
 struct Shared {
-#ifndef FWD_RS
-  Tile<kDepth> q;
-#endif
-  Tile<kDepth> k[kStages], v[kStages];
+  Tile<kDepth> q, k[kStages], v[kStages];
 };
 
 template <int kDepth>
@@ -55,12 +52,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, FWD_BLOCKS))
   auto& shared = shared_memory<Shared<kDepth>>();
   Task<Side::queries> task(problem, sweep);
   if (!task.exists()) return;
-#ifdef FWD_RS
-  const auto q = task.own_rows().load<kDepth>({problem.q, task.item, task.head});
-#else
-  auto& q = shared.q;
   shared.q.fetch({problem.q, task.item, task.head}, task.gather_rows());
-#endif
 
   const Rows output(problem.output, task.item, task.head);
   Real* log_totals = problem.log_totals + task.first_query(task.head);
@@ -77,11 +69,12 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, FWD_BLOCKS))
   const Source k(problem.k, task.item, task.key_head), v(problem.v, task.item, task.key_head);
   for (int part = 0; part < sweep.pass.count; ++part) {
     task.walk(
-        sweep.pass.parts[part], task.head,
-        [&](int stage, const Gather& gather) { shared.k[stage].fetch(k, gather), shared.v[stage].fetch(v, gather); },
+        part, task.head,
+        [&](int stage, const auto& gather) { shared.k[stage].fetch(k, gather), shared.v[stage].fetch(v, gather); },
+        [] {},
         [&](int stage, auto fetch_next, auto hide) {
           Sums<kTile> scores;
-          start_scores<kDepth>(scores, q, shared.k[stage], problem.allow_tf32);
+          start_scores<kDepth>(scores, shared.q, shared.k[stage], problem.allow_tf32);
           fetch_next();
           await_products(scores);
           hide(scores);

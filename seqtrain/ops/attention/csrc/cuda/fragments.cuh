@@ -41,16 +41,14 @@ struct Rows {
 struct OwnRows {
   int indices[2];
 
+  // Adds the products of the two tensors' elements to each row's total, which is spread over its four lanes.
   template <int kWidth>
-  __device__ __forceinline__ Fragment<kWidth> load(const Rows& rows) const {
-    Fragment<kWidth> fragment;
-    for_vectors<kWidth>([&](int half, int column, int first_word) {
-      Vector vector = indices[half] < 0 ? Vector{} : Vector::load(rows[indices[half]] + column);
-      exchange(vector);
+  __device__ __forceinline__ void add_products(Real (&totals)[2], const Rows& left, const Rows& right) const {
+    for_vectors<kWidth>([&](int half, int column, int) {
+      const Vector a = load(left, half, column), b = load(right, half, column);
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) fragment.words[first_word + i * kWordStride] = vector.words[i];
+      for (int i = 0; i < kColumns; ++i) totals[half] += a[i] * b[i];
     });
-    return fragment;
   }
 
   template <int kWidth>
@@ -67,7 +65,16 @@ struct OwnRows {
   // Sums that go on from `factor` times what the rows hold, or start at zero.
   template <int kWidth>
   __device__ __forceinline__ void start(Sums<kWidth>& sums, bool resumes, const Rows& rows, Real factor) const {
-    const Fragment<kWidth> before = resumes ? load<kWidth>(rows) : Fragment<kWidth>{};
+#pragma unroll
+    for (Real& sum : sums) sum = 0;
+    if (!resumes) return;
+    Fragment<kWidth> before;
+    for_vectors<kWidth>([&](int half, int column, int first_word) {
+      Vector vector = load(rows, half, column);
+      exchange(vector);
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) before.words[first_word + i * kWordStride] = vector.words[i];
+    });
     // Without any arithmetic the compiler would keep them as integers, and move them around every product.
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) sums[i] = fma(factor, before[i], Real(0));
@@ -78,6 +85,10 @@ struct OwnRows {
   static constexpr int kColumns = kHalfPrecision ? 8 : 2, kWords = kHalfPrecision ? 4 : 2;
   static constexpr int kWordStride = kHalfPrecision ? 2 : 1;
   using Vector = Pack<Scalar, kColumns>;
+
+  __device__ __forceinline__ Vector load(const Rows& rows, int half, int column) const {
+    return indices[half] < 0 ? Vector{} : Vector::load(rows[indices[half]] + column);
+  }
 
   template <int kWidth, typename Body>
   __device__ __forceinline__ static void for_vectors(Body body) {

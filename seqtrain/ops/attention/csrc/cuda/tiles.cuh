@@ -20,15 +20,20 @@ __device__ __forceinline__ int fetched_vector() { return threadIdx.x % kFetchers
 __device__ __forceinline__ int looked_up_group() { return threadIdx.x % kGroups; }
 __device__ __forceinline__ int looked_up_row() { return looked_up_group() * kGroup + fetched_row(); }
 
-// The indices of the rows to fetch. One that does not exist has a negative index, and reads as zeros.
+// The indices of the rows to fetch. If there may be gaps, a negative index reads as zeros.
+template <bool kHasGaps>
 struct Gather {
-  int own, indices[kGroups];
+  int own, indices[kGroups];  // `own` is that of `looked_up_row`
 
-  __device__ __forceinline__ explicit Gather(int looked_up) : own(looked_up) {
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) indices[group] = __shfl_sync(kAllLanes, own, group, kGroups);
-  }
+  __device__ __forceinline__ static bool exists(int index) { return !kHasGaps || index >= 0; }
 };
+
+__device__ __forceinline__ Gather<true> gather_from(int own) {
+  Gather<true> gather{own};
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) gather.indices[group] = __shfl_sync(kAllLanes, own, group, kGroups);
+  return gather;
+}
 
 // A head's rows, from the column on that this thread fetches.
 struct Source : Rows {
@@ -51,7 +56,8 @@ struct alignas(1024) Tile {
     return vector / kBoxVectors * kBoxBytes + row * kRowBytes + (vector ^ row * kBoxVectors / 8) % kBoxVectors * 16;
   }
 
-  __device__ __forceinline__ void fetch(const Source& rows, const Gather& gather) {
+  template <bool kHasGaps>
+  __device__ __forceinline__ void fetch(const Source& rows, const Gather<kHasGaps>& gather) {
     if (kBoxVectors < kFetchers && fetched_vector() >= kBoxVectors) return;
     char* own = bytes + offset(fetched_row(), fetched_vector() % kBoxVectors);
 #pragma unroll
@@ -59,7 +65,7 @@ struct alignas(1024) Tile {
 #pragma unroll
       for (int box = 0; box < kDepth / kBoxColumns; ++box) {
         ampere::copy_vector(own + box * kBoxBytes + group * kGroup * kRowBytes,
-                            rows[gather.indices[group]] + box * kBoxColumns, gather.indices[group] >= 0);
+                            rows[gather.indices[group]] + box * kBoxColumns, gather.exists(gather.indices[group]));
       }
     }
   }
@@ -70,7 +76,9 @@ struct alignas(1024) Tile {
   __device__ __forceinline__ uint64_t descriptor(int slice) const {
     constexpr int kSlices = kBoxColumns / 16;
     const int start = kTransposed ? slice * 16 * kRowBytes : slice / kSlices * kBoxBytes + slice % kSlices * 32;
-    return hopper::operand_descriptor(hopper::shared_address(bytes), kBoxBytes, kBoxColumns) + start / 16;
+    // Outside a cluster an address needs no masking, and cannot carry into the upper word.
+    const uint64_t fixed = hopper::operand_descriptor(start, kBoxBytes, kBoxColumns);
+    return fixed >> 32 << 32 | (uint32_t(fixed) + (hopper::shared_address(this) >> 4));
   }
 #else
   // The 16 x 16 square at a group and a slice: its top left, bottom left, top right and bottom right quarters.
@@ -91,8 +99,9 @@ template <int kDepth>
 struct Tile {
   const Scalar* rows[kTile];
 
-  __device__ __forceinline__ void fetch(const Source& source, const Gather& gather) {
-    if (fetched_vector() < kGroups) rows[looked_up_row()] = gather.own >= 0 ? source[gather.own] : zero_row;
+  template <bool kHasGaps>
+  __device__ __forceinline__ void fetch(const Source& source, const Gather<kHasGaps>& gather) {
+    if (fetched_vector() < kGroups) rows[looked_up_row()] = gather.exists(gather.own) ? source[gather.own] : zero_row;
   }
 };
 
@@ -102,7 +111,7 @@ struct Tile {
 __device__ __forceinline__ void await_tiles() {
   ampere::commit_copies();
   ampere::await_copies<0>();
-#if SEQTRAIN_USES_WGMMA && !defined(NOFENCE)
+#if SEQTRAIN_USES_WGMMA
   hopper::fence_async_proxy();
 #endif
   __syncthreads();
@@ -118,17 +127,6 @@ __device__ __forceinline__ void start_scores(Sums<kTile>& scores, const Tile<kDe
   for (int slice = 0; slice < kDepth / 16; ++slice)
     hopper::multiply<kTile, false>(scores, rows.template descriptor<false>(slice),
                                    columns.template descriptor<false>(slice), slice > 0);
-  hopper::commit_products();
-}
-
-template <int kDepth>
-__device__ __forceinline__ void start_scores(Sums<kTile>& scores, const Fragment<kDepth>& rows,
-                                             const Tile<kDepth>& columns, bool) {
-  hopper::begin_products();
-#pragma unroll
-  for (int slice = 0; slice < kDepth / 16; ++slice)
-    hopper::multiply_held<kTile, false>(scores, rows.words + 4 * slice, columns.template descriptor<false>(slice),
-                                        slice > 0);
   hopper::commit_products();
 }
 
