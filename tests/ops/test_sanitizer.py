@@ -94,7 +94,7 @@ def run_block_sparse_kernels(dtype):
 
 def run_attention_kernels(dtype):
     for depth, queries, keys, lengths in [(32, 150, 150, [150, 70]), (64, 70, 131, None), (128, 80, 67, [0, 66])]:
-        for pattern in attention.one_of_each_kind(queries, keys):
+        for pattern in [*attention.one_of_each_kind(queries, keys), attention.fixed(12, 8)]:
             case = attention.problem("cuda", pattern, queries, keys, dtype, heads=(2, 1), depth=depth, lengths=lengths)
             assert all(result.isfinite().all() for result in case.run())
 

@@ -214,3 +214,14 @@ def test_random_problems(device, dtype, seed):
         problem(
             device, pattern, queries, keys, dtype, heads=heads, depth=choose([32, 64, 128]), lengths=lengths
         ).check()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("depth", [32, 64, 128])
+def test_evenly_spaced_keys_which_hopper_copies_as_boxes(depth):
+    for pattern in [fixed(3, 1), fixed(20, 8), fixed(50, 32), fixed(70, 64), fixed(64, 0), fixed(16, 16), window(200)]:
+        for queries, lengths in [(333, None), (130, [333, 201])]:
+            problem("cuda", pattern, queries, 333, torch.bfloat16, heads=(4, 2), depth=depth, lengths=lengths).check()
+    shared = problem("cuda", fixed(50, 32), 333, dtype=torch.float16, depth=depth)
+    shared.k, shared.v, shared.q = (x[:1, :1].expand_as(x) for x in (shared.k, shared.v, shared.q))
+    shared.check()

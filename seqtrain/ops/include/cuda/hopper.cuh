@@ -82,24 +82,51 @@ struct Barrier {
   }
 };
 
-// Describes a 16-bit matrix, whose rows are `stride` elements apart, that is copied in swizzled boxes of 64 or 32
-// columns. Reads outside it give zero.
-inline CUtensorMap tensor_map(const void* data, int64_t rows, int64_t columns, int64_t stride, int box_rows,
-                              int box_columns = kSwizzleColumns) {
+// Describes a 16-bit tensor, from its contiguous dimension outwards, that is copied in swizzled boxes of 64 or 32
+// columns. Strides count elements. Reads outside it give zero.
+template <int kRank>
+CUtensorMap tensor_map(const void* data, const int64_t (&sizes)[kRank], const int64_t (&strides)[kRank - 1],
+                       const int (&box)[kRank]) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)}, row_bytes[] = {cuuint64_t(stride) * 2};
-  const cuuint32_t box[] = {cuuint32_t(box_columns), cuuint32_t(box_rows)}, steps[] = {1, 1};
-  const auto swizzle = box_columns == kSwizzleColumns ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  cuuint64_t extents[kRank], bytes[kRank - 1];
+  cuuint32_t box_extents[kRank], steps[kRank];
+  for (int i = 0; i < kRank; ++i) extents[i] = sizes[i], box_extents[i] = box[i], steps[i] = 1;
+  for (int i = 0; i < kRank - 1; ++i) bytes[i] = 2 * strides[i];
+  const auto swizzle = box[0] == kSwizzleColumns ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  // Only a matrix is sure to be read along its rows.
+  const auto promotion = kRank == 2 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), sizes, row_bytes,
-                                 box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data), extents, bytes, box_extents, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed: " + std::to_string(status));
   return map;
+}
+
+// For a matrix whose rows are `stride` elements apart.
+inline CUtensorMap tensor_map(const void* data, int64_t rows, int64_t columns, int64_t stride, int box_rows,
+                              int box_columns = kSwizzleColumns) {
+  return tensor_map<2>(data, {columns, rows}, {stride}, {box_columns, box_rows});
+}
+
+// True in one lane of a whole warp. Unlike a test of the lane, it lets a copy's arguments stay in uniform registers.
+__device__ __forceinline__ bool elect_one() {
+  int elected;
+  asm volatile("{ .reg .pred p;\n elect.sync _|p, 0xffffffff;\n selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+__device__ __forceinline__ void copy_box(uint32_t destination, const CUtensorMap& map, const int (&at)[5],
+                                         Barrier& full) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(destination),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(full.address())
+      : "memory");
 }
 
 __device__ __forceinline__ void copy_box(uint32_t destination, const CUtensorMap& map, int row, int column,

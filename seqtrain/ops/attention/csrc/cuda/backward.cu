@@ -35,7 +35,8 @@ __device__ __forceinline__ Fragment<kWidth> rounded(const Sums<kWidth>& sums, Re
 
 template <int kDepth>
 struct QuerySide {
-  Tile<kDepth> q, d_output, k[kStages], v[kStages];
+  Tile<kDepth> q, d_output, kv[kStages][2];
+  Arrival arrivals[kStages];
 };
 
 // The first pass writes `means`, which is (batch, heads, queries).
@@ -44,9 +45,9 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, DQ_BLOCKS))
     query_gradient_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Sweep sweep,
                           const __grid_constant__ Gradients gradients, Real* means) {
   auto& shared = shared_memory<QuerySide<kDepth>>();
-  Task<Side::queries> task(problem, sweep);
+  Task<Side::queries> task(problem, sweep, shared.arrivals);
   if (!task.exists()) return;
-  const Gather<true> queries = task.gather_rows();
+  const Gather queries = task.gather_rows();
   shared.q.fetch({problem.q, task.item, task.head}, queries);
   shared.d_output.fetch({gradients.d_output, task.item, task.head}, queries);
 
@@ -62,7 +63,8 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, DQ_BLOCKS))
       if (sweep.pass.resumes) own_means[half] = means[first + own.indices[half]];
     }
     if (sweep.pass.resumes) return;
-    own.add_products<kDepth>(own_means, {gradients.d_output, task.item, task.head}, {problem.output, task.item, task.head});
+    own.add_products<kDepth>(own_means, {gradients.d_output, task.item, task.head},
+                             {problem.output, task.item, task.head});
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       own_means[half] = sum_across(own_means[half], 4);
@@ -72,21 +74,21 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, DQ_BLOCKS))
 
   Sums<kDepth> sums;
   own.start<kDepth>(sums, sweep.pass.resumes, dq, 1 / problem.scale);
-  const Source k(problem.k, task.item, task.key_head), v(problem.v, task.item, task.key_head);
   for (int part = 0; part < sweep.pass.count; ++part) {
     task.walk(
-        part, task.head,
-        [&](int stage, const auto& gather) { shared.k[stage].fetch(k, gather), shared.v[stage].fetch(v, gather); },
-[&] { if (part == 0) find_means(); },
+        shared.kv, part, task.head, [](int, int) {},
+        [&] {
+          if (part == 0) find_means();
+        },
         [&](int stage, auto fetch_next, auto hide) {
           Sums<kTile> scores, slopes;
-          start_scores<kDepth>(scores, shared.q, shared.k[stage], problem.allow_tf32);
-          start_scores<kDepth>(slopes, shared.d_output, shared.v[stage], problem.allow_tf32);
+          start_scores<kDepth>(scores, shared.q, shared.kv[stage][0], problem.allow_tf32);
+          start_scores<kDepth>(slopes, shared.d_output, shared.kv[stage][1], problem.allow_tf32);
           fetch_next();
           differentiate_softmax(
               problem, scores, slopes, hide, [&](int i) { return own_log_totals[half_of(i)]; },
               [&](int i) { return own_means[half_of(i)]; });
-          start_adding<kDepth>(sums, rounded<kTile>(slopes), shared.k[stage], problem.allow_tf32);
+          start_adding<kDepth>(sums, rounded<kTile>(slopes), shared.kv[stage][0], problem.allow_tf32);
           await_products(sums);
         });
   }
@@ -111,8 +113,9 @@ struct QueryNumbers {
 
 template <int kDepth>
 struct KeySide {
-  Tile<kDepth> k, v, q[kStages], d_output[kStages];
+  Tile<kDepth> k, v, queries[kStages][2];  // q and d_output
   QueryNumbers numbers[kStages];
+  Arrival arrivals[kStages];
 };
 
 template <int kDepth>
@@ -120,9 +123,9 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, DK_BLOCKS))
     key_gradient_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Sweep sweep,
                         const __grid_constant__ Gradients gradients, Real* means) {
   auto& shared = shared_memory<KeySide<kDepth>>();
-  Task<Side::keys> task(problem, sweep);
+  Task<Side::keys> task(problem, sweep, shared.arrivals);
   if (!task.exists()) return;
-  const Gather<true> keys = task.gather_rows();
+  const Gather keys = task.gather_rows();
   shared.k.fetch({problem.k, task.item, task.key_head}, keys);
   shared.v.fetch({problem.v, task.item, task.key_head}, keys);
 
@@ -131,26 +134,25 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, DK_BLOCKS))
   task.own_rows().start<kDepth>(key_sums, sweep.pass.resumes, dk, 1 / problem.scale);
   task.own_rows().start<kDepth>(value_sums, sweep.pass.resumes, dv, 1);
   for (int head = task.head; head < task.head + sweep.sharers.value; ++head) {
-    const Source q(problem.q, task.item, head), d_output(gradients.d_output, task.item, head);
     const Real* numbers = (QueryNumbers::fetches_mean() ? means : problem.log_totals) + task.first_query(head);
     asm("" : "+l"(numbers));  // as in Source
     task.walk(
-        task.own_part(), head,
-        [&](int stage, const auto& gather) {
-          shared.q[stage].fetch(q, gather), shared.d_output[stage].fetch(d_output, gather);
-          ampere::copy_vector<sizeof(Real)>(shared.numbers[stage].fetched(),
-                                            numbers + gather.own, gather.exists(gather.own));
+        shared.queries, task.own_part(), head,
+        [&](int stage, int query) {
+          ampere::copy_vector<sizeof(Real)>(shared.numbers[stage].fetched(), numbers + query, query >= 0);
         },
-[] {},
+        [] {},
         [&](int stage, auto fetch_next, auto hide) {
           Sums<kTile> scores, slopes;
-          start_scores<kDepth>(scores, shared.k, shared.q[stage], problem.allow_tf32);
-          start_scores<kDepth>(slopes, shared.v, shared.d_output[stage], problem.allow_tf32);
+          start_scores<kDepth>(scores, shared.k, shared.queries[stage][0], problem.allow_tf32);
+          start_scores<kDepth>(slopes, shared.v, shared.queries[stage][1], problem.allow_tf32);
           fetch_next();
-          differentiate_softmax(problem, scores, slopes, hide, [&](int i) { return shared.numbers[stage].get(false, i); }, [&](int i) { return shared.numbers[stage].get(true, i); });
+          differentiate_softmax(
+              problem, scores, slopes, hide, [&](int i) { return shared.numbers[stage].get(false, i); },
+              [&](int i) { return shared.numbers[stage].get(true, i); });
           const Fragment<kTile> p = rounded<kTile>(scores), ds = rounded<kTile>(slopes);
-          start_adding<kDepth>(value_sums, p, shared.d_output[stage], problem.allow_tf32);
-          start_adding<kDepth>(key_sums, ds, shared.q[stage], problem.allow_tf32);
+          start_adding<kDepth>(value_sums, p, shared.queries[stage][1], problem.allow_tf32);
+          start_adding<kDepth>(key_sums, ds, shared.queries[stage][0], problem.allow_tf32);
           await_products(value_sums, key_sums);
         });
   }
@@ -165,9 +167,10 @@ void differentiate(Context& context, const Problem& problem, const Gradients& gr
   with_size<32, 128>(problem.depth, [&](auto depth) {
     constexpr int kDepth = decltype(depth)::value;
     for (const Pass& pass : passes_of(problem)) {
-      launch_sweep<Side::queries, QuerySide<kDepth>>(context, query_gradient_kernel<kDepth>, problem, pass, gradients,
-                                                     means);
-      launch_sweep<Side::keys, KeySide<kDepth>>(context, key_gradient_kernel<kDepth>, problem, pass, gradients, means);
+      launch_sweep<Side::queries, QuerySide<kDepth>>(context, query_gradient_kernel<kDepth>, problem, pass,
+                                                     {problem.k, problem.v}, gradients, means);
+      launch_sweep<Side::keys, KeySide<kDepth>>(context, key_gradient_kernel<kDepth>, problem, pass,
+                                                {problem.q, gradients.d_output}, gradients, means);
     }
   });
 }

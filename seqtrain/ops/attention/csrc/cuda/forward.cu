@@ -16,7 +16,8 @@ constexpr Real kHeadroom = 8;
 
 template <int kDepth>
 struct Shared {
-  Tile<kDepth> q, k[kStages], v[kStages];
+  Tile<kDepth> q, kv[kStages][2];
+  Arrival arrivals[kStages];
 };
 
 template <int kDepth>
@@ -50,7 +51,7 @@ template <int kDepth>
 __global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, FWD_BLOCKS))
     forward_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Sweep sweep) {
   auto& shared = shared_memory<Shared<kDepth>>();
-  Task<Side::queries> task(problem, sweep);
+  Task<Side::queries> task(problem, sweep, shared.arrivals);
   if (!task.exists()) return;
   shared.q.fetch({problem.q, task.item, task.head}, task.gather_rows());
 
@@ -66,19 +67,16 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, FWD_BLOCKS))
     softmax.totals[half] = own_column() == 0;
   }
 
-  const Source k(problem.k, task.item, task.key_head), v(problem.v, task.item, task.key_head);
   for (int part = 0; part < sweep.pass.count; ++part) {
     task.walk(
-        part, task.head,
-        [&](int stage, const auto& gather) { shared.k[stage].fetch(k, gather), shared.v[stage].fetch(v, gather); },
-        [] {},
+        shared.kv, part, task.head, [](int, int) {}, [] {},
         [&](int stage, auto fetch_next, auto hide) {
           Sums<kTile> scores;
-          start_scores<kDepth>(scores, shared.q, shared.k[stage], problem.allow_tf32);
+          start_scores<kDepth>(scores, shared.q, shared.kv[stage][0], problem.allow_tf32);
           fetch_next();
           await_products(scores);
           hide(scores);
-          start_adding<kDepth>(softmax.sums, softmax.weigh(scores, problem.scale * kLog2OfE), shared.v[stage],
+          start_adding<kDepth>(softmax.sums, softmax.weigh(scores, problem.scale * kLog2OfE), shared.kv[stage][1],
                                problem.allow_tf32);
           await_products(softmax.sums);
         });
@@ -110,7 +108,8 @@ void attend(Context& context, const Problem& problem) {
   with_size<32, 128>(problem.depth, [&](auto depth) {
     constexpr int kDepth = decltype(depth)::value;
     for (const Pass& pass : passes_of(problem))
-      launch_sweep<Side::queries, Shared<kDepth>>(context, forward_kernel<kDepth>, problem, pass);
+      launch_sweep<Side::queries, Shared<kDepth>>(context, forward_kernel<kDepth>, problem, pass,
+                                                  {problem.k, problem.v});
   });
 }
 

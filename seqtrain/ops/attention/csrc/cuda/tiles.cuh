@@ -20,20 +20,15 @@ __device__ __forceinline__ int fetched_vector() { return threadIdx.x % kFetchers
 __device__ __forceinline__ int looked_up_group() { return threadIdx.x % kGroups; }
 __device__ __forceinline__ int looked_up_row() { return looked_up_group() * kGroup + fetched_row(); }
 
-// The indices of the rows to fetch. If there may be gaps, a negative index reads as zeros.
-template <bool kHasGaps>
+// The indices of the rows to fetch. A negative one reads as zeros.
 struct Gather {
-  int own, indices[kGroups];  // `own` is that of `looked_up_row`
+  int own, indices[kGroups];
 
-  __device__ __forceinline__ static bool exists(int index) { return !kHasGaps || index >= 0; }
-};
-
-__device__ __forceinline__ Gather<true> gather_from(int own) {
-  Gather<true> gather{own};
+  __device__ __forceinline__ explicit Gather(int looked_up) : own(looked_up) {
 #pragma unroll
-  for (int group = 0; group < kGroups; ++group) gather.indices[group] = __shfl_sync(kAllLanes, own, group, kGroups);
-  return gather;
-}
+    for (int group = 0; group < kGroups; ++group) indices[group] = __shfl_sync(kAllLanes, own, group, kGroups);
+  }
+};
 
 // A head's rows, from the column on that this thread fetches.
 struct Source : Rows {
@@ -56,8 +51,7 @@ struct alignas(1024) Tile {
     return vector / kBoxVectors * kBoxBytes + row * kRowBytes + (vector ^ row * kBoxVectors / 8) % kBoxVectors * 16;
   }
 
-  template <bool kHasGaps>
-  __device__ __forceinline__ void fetch(const Source& rows, const Gather<kHasGaps>& gather) {
+  __device__ __forceinline__ void fetch(const Source& rows, const Gather& gather) {
     if (kBoxVectors < kFetchers && fetched_vector() >= kBoxVectors) return;
     char* own = bytes + offset(fetched_row(), fetched_vector() % kBoxVectors);
 #pragma unroll
@@ -65,7 +59,7 @@ struct alignas(1024) Tile {
 #pragma unroll
       for (int box = 0; box < kDepth / kBoxColumns; ++box) {
         ampere::copy_vector(own + box * kBoxBytes + group * kGroup * kRowBytes,
-                            rows[gather.indices[group]] + box * kBoxColumns, gather.exists(gather.indices[group]));
+                            rows[gather.indices[group]] + box * kBoxColumns, gather.indices[group] >= 0);
       }
     }
   }
@@ -99,22 +93,20 @@ template <int kDepth>
 struct Tile {
   const Scalar* rows[kTile];
 
-  template <bool kHasGaps>
-  __device__ __forceinline__ void fetch(const Source& source, const Gather<kHasGaps>& gather) {
-    if (fetched_vector() < kGroups) rows[looked_up_row()] = gather.exists(gather.own) ? source[gather.own] : zero_row;
+  __device__ __forceinline__ void fetch(const Source& source, const Gather& gather) {
+    if (fetched_vector() < kGroups) rows[looked_up_row()] = gather.own >= 0 ? source[gather.own] : zero_row;
   }
 };
 
 #endif
 
-// Waits for all that the thread block has fetched, and until it has finished with the step before.
-__device__ __forceinline__ void await_tiles() {
+// Waits for this thread's copies. A barrier must follow, before the others' are read.
+__device__ __forceinline__ void await_copies(bool some_were_tiles) {
   ampere::commit_copies();
   ampere::await_copies<0>();
 #if SEQTRAIN_USES_WGMMA
-  hopper::fence_async_proxy();
+  if (some_were_tiles) hopper::fence_async_proxy();
 #endif
-  __syncthreads();
 }
 
 #if SEQTRAIN_USES_WGMMA
@@ -132,10 +124,10 @@ __device__ __forceinline__ void start_scores(Sums<kTile>& scores, const Tile<kDe
 
 template <int kDepth>
 __device__ __forceinline__ void start_adding(Sums<kDepth>& sums, const Fragment<kTile>& weights,
-                                             const Tile<kDepth>& columns, bool) {
+                                             const Tile<kDepth>& columns, bool, int first = 0, int last = kGroups) {
   hopper::begin_products();
 #pragma unroll
-  for (int group = 0; group < kGroups; ++group)
+  for (int group = first; group < last; ++group)
     hopper::multiply_held<kDepth, true>(sums, weights.words + 4 * group, columns.template descriptor<true>(group),
                                         true);
   hopper::commit_products();
