@@ -28,8 +28,9 @@ def test_kernels_are_clean(tool, pytestconfig):
     run_every_kernel()  # builds here, since the sanitizer would slow the compilers too
     # initcheck must see torch's kernels write the inputs.
     only_ours = [] if tool == "initcheck" else ["--kernel-name", "kns=seqtrain"]
+    options = [*only_ours, "--num-cuda-barriers", "128", "--error-exitcode", "1"]  # it guesses too few barriers
     result = subprocess.run(
-        ["compute-sanitizer", "--tool", tool, *only_ours, "--error-exitcode", "1", sys.executable, "-m", MODULE],
+        ["compute-sanitizer", "--tool", tool, *options, sys.executable, "-m", MODULE],
         # Without the cache, each tensor is an allocation of its own, whose bounds the sanitizer knows.
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         cwd=pytestconfig.rootpath,

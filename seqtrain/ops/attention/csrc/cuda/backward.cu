@@ -3,13 +3,6 @@
 // registers: there is no atomic addition and no float32 copy of dq, and the result is always repeatable.
 #include "sweep.cuh"
 
-#ifndef DQ_BLOCKS
-#define DQ_BLOCKS 4
-#endif
-#ifndef DK_BLOCKS
-#define DK_BLOCKS 3
-#endif
-
 namespace seqtrain::attention {
 namespace {
 
@@ -41,7 +34,7 @@ struct QuerySide {
 
 // The first pass writes `means`, which is (batch, heads, queries).
 template <int kDepth>
-__global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, DQ_BLOCKS))
+__global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, 4))
     query_gradient_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Sweep sweep,
                           const __grid_constant__ Gradients gradients, Real* means) {
   auto& shared = shared_memory<QuerySide<kDepth>>();
@@ -119,7 +112,7 @@ struct KeySide {
 };
 
 template <int kDepth>
-__global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, DK_BLOCKS))
+__global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, 3))
     key_gradient_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Sweep sweep,
                         const __grid_constant__ Gradients gradients, Real* means) {
   auto& shared = shared_memory<KeySide<kDepth>>();

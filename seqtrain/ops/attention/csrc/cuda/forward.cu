@@ -4,10 +4,6 @@
 
 #include "sweep.cuh"
 
-#ifndef FWD_BLOCKS
-#define FWD_BLOCKS 4
-#endif
-
 namespace seqtrain::attention {
 namespace {
 
@@ -48,7 +44,7 @@ struct Softmax {
 };
 
 template <int kDepth>
-__global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, FWD_BLOCKS))
+__global__ void __launch_bounds__(kThreads, resident_blocks(kDepth, 5))
     forward_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Sweep sweep) {
   auto& shared = shared_memory<Shared<kDepth>>();
   Task<Side::queries> task(problem, sweep, shared.arrivals);

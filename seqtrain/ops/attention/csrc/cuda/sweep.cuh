@@ -13,10 +13,7 @@ constexpr int kStages = 2;
 // with the longest walks come first.
 constexpr int kBandTiles = 16;
 // Under a mask of blocks any tiles may share columns, so heads are taken in teams whose columns have this many bytes.
-#ifndef TEAM
-#define TEAM 13
-#endif
-constexpr int64_t kTeamBytes = TEAM << 20;
+constexpr int64_t kTeamBytes = 13 << 20;
 
 // One list's tiles, in bands.
 struct Order {

@@ -124,10 +124,10 @@ __device__ __forceinline__ void start_scores(Sums<kTile>& scores, const Tile<kDe
 
 template <int kDepth>
 __device__ __forceinline__ void start_adding(Sums<kDepth>& sums, const Fragment<kTile>& weights,
-                                             const Tile<kDepth>& columns, bool, int first = 0, int last = kGroups) {
+                                             const Tile<kDepth>& columns, bool) {
   hopper::begin_products();
 #pragma unroll
-  for (int group = first; group < last; ++group)
+  for (int group = 0; group < kGroups; ++group)
     hopper::multiply_held<kDepth, true>(sums, weights.words + 4 * group, columns.template descriptor<true>(group),
                                         true);
   hopper::commit_products();
