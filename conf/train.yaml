@@ -7,9 +7,11 @@ defaults:
   - trainer: default
   - logger: [csv, tensorboard]
   - experiment: asr_demo
+  - finetune: null
 
 task: speech
 run_dir: runs/${hydra:runtime.choices.experiment}
+checkpoint: null  # with finetune=RECIPE, the run directory or checkpoint to start from
 seed: 0
 threads: null  # of PyTorch on the CPU; null leaves it one a core
 

@@ -11,7 +11,7 @@ from seqtrain.ops.rowwise.tables import coalesced_gradient, sparse_tables
 
 
 class WeightAverage:
-    """Covers parameters and floating-point buffers. An update is one fused call and never waits for the device.
+    """Covers what trains, and floating-point buffers. An update is one fused call and never waits for the device.
 
     Updates pass over sparse tables. While a row stands still, its average closes in on it by the product of the decays,
     so one interpolation makes up for all that it missed. That is due before the row moves: call `before_step`.
@@ -19,16 +19,27 @@ class WeightAverage:
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.decay = decay
-        state = model.state_dict(keep_vars=True)
-        self._live = {name: tensor for name, tensor in state.items() if tensor.is_floating_point()}
         self._log_decay = 0.0  # of the product of all decays so far, which itself would underflow
-        # Each row's `_log_decay` when its average was last up to date.
-        self._marks = {table: table.new_zeros(len(table), dtype=torch.float64) for table in _lazy_tables(model)}
-        # By tensor, since a tied one has several names.
-        self._averages = {
-            live: live.detach().to(accumulation_dtype(live) if live in self._marks else live.dtype, copy=True)
-            for live in dict.fromkeys(self._live.values())
+        self._marks: dict[Tensor, Tensor] = {}  # each row's `_log_decay` when its average was last up to date
+        self._averages: dict[Tensor, Tensor] = {}  # by tensor, since a tied one has several names
+        self.cover(model)
+
+    def cover(self, model: nn.Module) -> None:
+        """Take in the parameters that have been unfrozen. Having stood still, each is its own average."""
+        self._live = {
+            name: tensor
+            for name, tensor in model.state_dict(keep_vars=True).items()
+            if (tensor.requires_grad if isinstance(tensor, nn.Parameter) else tensor.is_floating_point())
         }
+        tables = set(_lazy_tables(model))
+        for live in self._live.values():
+            if live in self._averages:
+                continue
+            if live in tables:
+                self._marks[live] = live.new_full((len(live),), self._log_decay, dtype=torch.float64)
+            self._averages[live] = live.detach().to(
+                accumulation_dtype(live) if live in tables else live.dtype, copy=True
+            )
         self._dense = [live for live in self._averages if live not in self._marks]
         self._dense_averages = [self._averages[live] for live in self._dense]
 
@@ -66,7 +77,7 @@ class WeightAverage:
             self._catch_up(table, None)
 
     @torch.no_grad()
-    def _catch_up(self, table: nn.Parameter, rows: Tensor | None) -> None:
+    def _catch_up(self, table: Tensor, rows: Tensor | None) -> None:
         """None means every row."""
         wholes = self._averages[table], table, self._marks[table]
         average, live, marks = wholes if rows is None else (whole.index_select(0, rows) for whole in wholes)

@@ -43,6 +43,8 @@ class CheckpointWriter(CheckpointCallback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
+        if not all(adaptation.is_complete for adaptation in self.task.adaptations):
+            return
         score = self.task.rank(trainer.callback_metrics)
         rank = bisect.bisect_left(self._scores, score)
         if math.isnan(score) or rank == len(self._ranked_paths):

@@ -61,6 +61,9 @@ class LanguageTask(Task):
     def on_fit_start(self) -> None:
         if self.config["compile"]:
             torch.compiler.reset()  # torch limits a function's graphs, and a sweep's earlier jobs would count
+            # Blocks share graphs, but fine-tuning can make each one differ, and again once it is unfrozen.
+            dynamo = torch._dynamo.config
+            dynamo.recompile_limit = max(dynamo.recompile_limit, 2 * len(self.model.blocks))
 
     def forward(self, batch: WindowBatch) -> Costs:
         return self.model.costs(batch.labels), batch.labels.new_full((), batch.labels[:, 1:].numel())

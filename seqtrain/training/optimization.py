@@ -1,7 +1,7 @@
 """AdamW with a linear warm-up and a cosine decay."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -31,13 +31,18 @@ class Optimization:
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError(f"betas must be two numbers in [0, 1), not {self.betas}")
 
-    def optimizer(self, model: nn.Module, *, fused: bool) -> Optimizer:
-        """Only matrices and kernels decay: biases and the norms' gains do not."""
-        decaying: list[nn.Parameter] = []
-        others: list[nn.Parameter] = []
+    def optimizer(
+        self, model: nn.Module, rates: Mapping[nn.Parameter, float] | None = None, *, fused: bool
+    ) -> Optimizer:
+        """Only matrices and kernels decay: biases and the norms' gains do not. `rates` replace `lr` for some.
+
+        Frozen parameters are included, and have no state until they first get a gradient.
+        """
+        members: dict[tuple[float, float], list[nn.Parameter]] = {(self.lr, self.weight_decay): []}
         for name, parameter in model.named_parameters():
-            (decaying if parameter.ndim > 1 and not name.endswith("bias") else others).append(parameter)
-        groups = [{"params": decaying, "weight_decay": self.weight_decay}, {"params": others, "weight_decay": 0.0}]
+            decay = self.weight_decay if parameter.ndim > 1 and not name.endswith("bias") else 0.0
+            members.setdefault(((rates or {}).get(parameter, self.lr), decay), []).append(parameter)
+        groups = [{"params": params, "lr": lr, "weight_decay": decay} for (lr, decay), params in members.items()]
         betas = float(self.betas[0]), float(self.betas[1])
         if sparse_tables(model):  # this one leaves unscaling to the scaler, so it can always fuse
             return RowwiseAdamW(groups, lr=self.lr, betas=betas)

@@ -1,5 +1,6 @@
 """One progress bar for the whole run, on standard error."""
 
+import math
 import sys
 from typing import Any
 
@@ -34,7 +35,8 @@ class StepProgress(ProgressBar):
         self._bar.update(trainer.global_step - self._bar.n)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+        is_partial = trainer.sanity_checking and trainer.num_sanity_val_steps != math.inf
+        if trainer.state.fn == "fit" and not is_partial:
             tqdm.write(f"step {trainer.global_step}: {_describe(trainer, 'train/loss', 'val/')}", file=sys.stderr)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

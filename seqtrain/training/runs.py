@@ -13,6 +13,8 @@ from seqtrain.data.module import DataModule
 from seqtrain.training import checkpoint, run_directory
 from seqtrain.training.checkpoint import Checkpoint
 from seqtrain.training.checkpoint_writer import CheckpointWriter
+from seqtrain.training.finetuning.inheritance import inherit
+from seqtrain.training.finetuning.start import finetuning_task
 from seqtrain.training.language_task import LanguageTask
 from seqtrain.training.loading import build_model, restore
 from seqtrain.training.settings import Settings, applying, construct, given
@@ -27,21 +29,26 @@ _TASKS: dict[str, type[Task]] = {"speech": SpeechTask, "translation": Translatio
 
 
 def train(config: Settings) -> None:
-    """Train a new model, then score its best checkpoint on the held-out splits."""
+    """Train a new model or fine-tune a checkpoint, then score its best checkpoint on the held-out splits."""
     run_dir = Path(config["run_dir"])
     _check_demo_is_whole(config["data"])
+    saved = _source(config)
+    if saved:
+        config = inherit(config, saved.config, _task_class(saved.config).inherited_data)
     run_directory.check_unused(run_dir, config)
     if config["threads"] is not None:
         with applying("threads", RuntimeError):
             torch.set_num_threads(config["threads"])
-    task = new_task(config)
+    task = new_task(config, saved)
+    del saved  # the model has its own copy of the weights
     writer = construct("checkpoints", CheckpointWriter, config["checkpoints"], task, run_dir / checkpoint.FOLDER)
     trainer = build_trainer(config["trainer"], config.get("logger"), [writer])
     if trainer.max_steps < 1 and (trainer.max_epochs or 0) < 1:
         raise InputError("the schedule needs an end: set a positive trainer.max_steps or trainer.max_epochs")
     if "val" not in task.data.splits:
         trainer.limit_val_batches = 0
-    task.initialize_from_data()
+    if not config.get("finetune"):
+        task.initialize_from_data()
 
     run_directory.write_config(run_dir, config)
     parameters = sum(parameter.numel() for parameter in task.model.parameters())
@@ -55,7 +62,7 @@ def train(config: Settings) -> None:
         raise SystemExit(128 + signal.SIGTERM) from None
 
     best = Checkpoint.read(run_dir)
-    task.model.load_state_dict(best.weights)
+    task.load_snapshot(best)
     log.info("Scoring the weights of step %d", best.step)
     splits = _score(task, trainer, run_dir)
     if splits:
@@ -91,6 +98,13 @@ def _check_demo_is_whole(data: Settings) -> None:
         )
 
 
+def _source(config: Settings) -> Checkpoint | None:
+    """The checkpoint to fine-tune, if any."""
+    if bool(config.get("checkpoint")) != bool(config.get("finetune")):
+        raise InputError("fine-tuning needs both checkpoint=SOURCE and finetune=RECIPE, such as finetune=full")
+    return Checkpoint.read(config["checkpoint"]) if config.get("checkpoint") else None
+
+
 def _task_class(config: Settings) -> type[Task]:
     if config["task"] not in _TASKS:
         raise InputError(f"task must be one of {', '.join(_TASKS)}, not {config['task']!r}")
@@ -107,12 +121,14 @@ def _read_data(task_class: type[Task], settings: Settings, needed: str) -> DataM
     return data
 
 
-def new_task(config: Settings) -> Task:
-    """Read the data, learn a tokenizer from it and build a model with random weights."""
+def new_task(config: Settings, saved: Checkpoint | None = None) -> Task:
+    """Read the data, and go on from `saved`, or else learn a tokenizer and build a model with random weights."""
     task_class = _task_class(config)
     with applying("seed"):
         seed_everything(int(config["seed"]), verbose=False)
     data = _read_data(task_class, config["data"], needed="train")
+    if saved:
+        return finetuning_task(task_class, saved, data, config)
     tokenizer = task_class.learn_tokenizer(data, config["tokenizer"])
     return task_class(build_model(config["model"], len(tokenizer)), tokenizer, data, config)
 

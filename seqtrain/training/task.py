@@ -21,6 +21,7 @@ from seqtrain.ops import clip_grad_norm_, clip_grad_value_, sparse_tables
 from seqtrain.training.averaging import WeightAverage
 from seqtrain.training.captured_steps import CapturedSteps, Costs
 from seqtrain.training.checkpoint import Checkpoint
+from seqtrain.training.finetuning.adaptation import Adaptation
 from seqtrain.training.optimization import Optimization
 from seqtrain.training.settings import Settings, construct
 
@@ -54,6 +55,8 @@ class Task(LightningModule, ABC):
         self.model, self.tokenizer, self.data, self.config = model, tokenizer, data, config
         self.optimization = construct("optim", Optimization, config["optim"])
         self.results: dict[str, dict[int, Any]] = {}  # of `infer`, by split and by position in the corpus
+        self.adaptations: list[Adaptation] = []
+        self.learning_rates: dict[nn.Parameter, float] = {}  # the peaks that are not `optim.lr`
         self._average: WeightAverage | None = None
         self._captured: CapturedSteps | None = None
         self._total_steps = 0
@@ -100,7 +103,7 @@ class Task(LightningModule, ABC):
         self._total_steps = int(self.trainer.estimated_stepping_batches)
         self._has_sparse_table = bool(sparse_tables(self.model))
         # A fused step unscales float16 gradients itself, which is too late for clipping them.
-        optimizer = self.optimization.optimizer(self.model, fused=not self._scales_loss)
+        optimizer = self.optimization.optimizer(self.model, self.learning_rates, fused=not self._scales_loss)
         schedule = self.optimization.schedule(optimizer, self._total_steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
@@ -118,6 +121,9 @@ class Task(LightningModule, ABC):
     def on_train_start(self) -> None:
         if self.optimization.average_decay:
             self._average = WeightAverage(self.model, self.optimization.average_decay)
+        self._capture_steps()
+
+    def _capture_steps(self) -> None:
         # A graph computes the gradient before the scale that keeps float16 from underflowing is known,
         # and cannot hold a sparse one, whose size depends on the batch.
         capturable = self.can_capture and not self._scales_loss and not self._has_sparse_table
@@ -141,6 +147,8 @@ class Task(LightningModule, ABC):
         finished_steps = self.global_step + 1  # Lightning counts the step once this returns
         if self._average:
             self._average.update(finished_steps)
+        if self.adaptations:
+            self._adapt(finished_steps)
         if finished_steps >= self._total_steps:
             self.trainer.should_stop = True  # makes Lightning validate the final weights, whatever the interval
 
@@ -170,7 +178,15 @@ class Task(LightningModule, ABC):
     def snapshot(self) -> Checkpoint:
         """The model as validation sees it: with the averaged weights, if there are any."""
         weights = {**self.model.state_dict(), **(self._average.weights if self._average else {})}
+        for adaptation in self.adaptations:
+            weights = adaptation.ordinary_weights(weights)
         return Checkpoint(self.config, self.tokenizer.state(), weights, self.global_step)
+
+    def load_snapshot(self, snapshot: Checkpoint) -> None:
+        """Once training is over, become the model that a checkpoint of it opens as."""
+        while self.adaptations:
+            self.adaptations.pop().remove()
+        self.model.load_state_dict(snapshot.weights)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(self.snapshot().entries())
@@ -183,6 +199,13 @@ class Task(LightningModule, ABC):
     @property
     def _scales_loss(self) -> bool:
         return getattr(self.trainer.precision_plugin, "scaler", None) is not None
+
+    def _adapt(self, step: int) -> None:
+        thawed = [adaptation.after_step(step, self._total_steps) for adaptation in self.adaptations]
+        if any(thawed):
+            if self._average:
+                self._average.cover(self.model)
+            self._capture_steps()  # a graph holds the gradients of what trained when it was captured
 
     def _swap_average(self) -> None:
         if self._average:

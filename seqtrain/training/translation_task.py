@@ -38,9 +38,10 @@ class TranslationTask(Task):
         with applying("data"):
             data.build_datasets(tokenizer)
         self._translator = construct("decoding", Translator, config["decoding"], model, tokenizer)
+        model.ends_word[: len(tokenizer)] = torch.tensor(tokenizer.ends_word)
 
     def initialize_from_data(self) -> None:
-        self.model.ends_word[: len(self.tokenizer)] = torch.tensor(self.tokenizer.ends_word)
+        """The model takes nothing from its data but the tokenizer."""
 
     def forward(self, batch: ParallelBatch) -> tuple[dict[str, Tensor], Tensor]:
         return self.model(batch.source, batch.target, batch.target_lengths), batch.target_lengths.sum()

@@ -1,0 +1,83 @@
+"""The settings of a run that starts from a checkpoint."""
+
+import copy
+import functools
+import logging
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+
+from seqtrain.data.errors import InputError
+from seqtrain.training.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_EXPERIMENTS = {"speech": "asr", "translation": "translate", "language": "lm"}
+# With other values the checkpoint's tensors would still fit, and mean something else.
+_UNSEEN_IN_SHAPES = (
+    "architecture",
+    "features",
+    "encoder.scale_input",
+    "joint.activation",
+    "joint.durations",
+    "heads",
+    "query_key_norm",
+    "ngrams.orders",
+    "feed_forward.density",
+    "feed_forward.block_size",
+)
+
+
+def inherit(config: Settings, saved: Settings, inherited_data: tuple[str, ...]) -> Settings:
+    """`config` with the checkpoint's model, changed by `finetune.model` and then by the command line's `model.*`."""
+    if saved["task"] != config["task"]:
+        experiment = _EXPERIMENTS[saved["task"]]
+        raise InputError(f"{config['checkpoint']} is a {saved['task']} model: use experiment={experiment} or its like")
+    typed, recipe = _typed_settings(), config["finetune"]
+    if "model" in typed:
+        raise InputError("the architecture comes from the checkpoint: leave out model=")
+    changes = dict(_leaves(recipe.get("model") or {}))
+    for name in (name.removeprefix("model.") for name in typed if name.startswith("model.")):
+        changes |= _leaves({name: functools.reduce(operator.getitem, name.split("."), config["model"])})
+    config = config | {
+        "model": _changed(saved["model"], changes),
+        "decoding": saved.get("decoding", {}) | config.get("decoding", {}),
+        "data": config["data"] | {name: saved["data"][name] for name in inherited_data if config["data"][name] is None},
+    }
+    if recipe["vocabulary"] != "keep":
+        return config
+    if any(name.startswith("tokenizer.") for name in typed):
+        raise InputError("the tokenizer comes from the checkpoint, unless you add finetune.vocabulary=new or extend")
+    return config | {"tokenizer": saved.get("tokenizer")}
+
+
+def _typed_settings() -> list[str]:
+    """The names on the command line. Only they tell a user's `model.*` from the experiment's, which do not apply."""
+    overrides = HydraConfig.get().overrides.task if HydraConfig.initialized() else []
+    return [override.partition("=")[0].lstrip("+") for override in overrides]
+
+
+def _leaves(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _changed(model: Settings, changes: Settings) -> Settings:
+    model = copy.deepcopy(model)
+    for path, value in changes.items():
+        *parents, name = path.split(".")
+        section = model
+        for parent in parents:
+            section[parent] = section.get(parent) or {}
+            section = section[parent]
+        if (before := section.get(name)) != value:
+            if any(f"{path}.".startswith(f"{fixed}.") for fixed in _UNSEEN_IN_SHAPES):
+                raise InputError(f"model.{path} is part of the checkpoint's architecture, where it is {before}")
+            log.info("Changed model.%s from %s to %s", path, before, value)
+        section[name] = value
+    return model

@@ -1,0 +1,105 @@
+"""Sets a task up to go on from a checkpoint, as the `finetune` settings say. See `conf/finetune/full.yaml`."""
+
+import logging
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from seqtrain.data.errors import InputError
+from seqtrain.data.lossless_tokenizer import AnyTokenizer
+from seqtrain.data.module import DataModule
+from seqtrain.data.vocabulary_extension import extended
+from seqtrain.training.checkpoint import Checkpoint
+from seqtrain.training.finetuning.adaptation import Adaptation
+from seqtrain.training.finetuning.freezing import Freezing
+from seqtrain.training.finetuning.lora import Lora
+from seqtrain.training.finetuning.patterns import outline, select
+from seqtrain.training.finetuning.pruning import Pruning
+from seqtrain.training.finetuning.transfer import load_weights
+from seqtrain.training.finetuning.vocabulary import carry_rows
+from seqtrain.training.loading import build_model, restore
+from seqtrain.training.settings import Settings, construct, given
+from seqtrain.training.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def finetuning_task(task_class: type[Task], saved: Checkpoint, data: DataModule, config: Settings) -> Task:
+    """`config` has been through `inherit`."""
+    recipe = config["finetune"]
+    model, old_tokenizer = restore(saved)
+    weights = model.state_dict()
+    tokenizer = _tokenizer(task_class, old_tokenizer, data, config)
+    if tokenizer is not old_tokenizer or config["model"] != saved.config["model"] or recipe["replace"]:
+        model = build_model(config["model"], len(tokenizer))
+    resized = {} if tokenizer is old_tokenizer else carry_rows(weights, model.state_dict(), old_tokenizer, tokenizer)
+    new, left_out = load_weights(model.train(), weights | resized, recipe["replace"])
+    parameters = dict(model.named_parameters())
+    _report(f"Loaded from {config['checkpoint']}", {name: parameters[name] for name in parameters if name not in new})
+    _report("Left out", {name: weights[name] for name in left_out})
+    _report("Given the new vocabulary", {name: parameters[name] for name in resized if name in parameters})
+
+    adaptations: list[Adaptation] = []
+    if recipe.get("prune"):
+        pruning = {"block_size": config["model"].get("feed_forward", {}).get("block_size", 0)} | given(recipe["prune"])
+        adaptations.append(construct("finetune.prune", Pruning, pruning, model))
+        sizes = {name: pruning[name] for name in ("density", "block_size")}
+        config = config | {"model": config["model"] | {"feed_forward": config["model"]["feed_forward"] | sizes}}
+    adaptations += _restrict(model, recipe, new, list(resized))
+
+    task = task_class(model, tokenizer, data, config)
+    task.adaptations, task.learning_rates = adaptations, _learning_rates(model, recipe["learning_rates"])
+    return task
+
+
+def _tokenizer(task_class: type[Task], old: AnyTokenizer, data: DataModule, config: Settings) -> AnyTokenizer:
+    choice = config["finetune"]["vocabulary"]
+    if choice not in ("keep", "extend", "new"):
+        raise InputError(f"finetune.vocabulary must be keep, extend or new, not {choice!r}")
+    if choice == "keep":
+        return old
+    learned = task_class.learn_tokenizer(data, config["tokenizer"])
+    return learned if choice == "new" else extended(old, learned)
+
+
+def _restrict(model: nn.Module, recipe: Settings, new: list[str], resized: list[str]) -> list[Adaptation]:
+    """Freeze, and add adapters. What is new, or has new rows, always trains."""
+    steps = recipe["unfreeze_after"]
+    if steps is not None and (type(steps) is not int or steps < 1 or not recipe["freeze"]):
+        raise InputError(
+            f"finetune.unfreeze_after ({steps}) must be a positive number of steps, beside finetune.freeze"
+        )
+    before = dict(model.named_parameters())
+    untrained = {before[name] for name in (*new, *resized) if name in before}
+    frozen = {before[name] for name in select("freeze", recipe["freeze"], before)} - untrained
+    adaptations: list[Adaptation] = []
+    if recipe["lora"]["layers"]:
+        adaptations.append(construct("finetune.lora", Lora, recipe["lora"], model))
+    if frozen:
+        adaptations.append(Freezing(model, frozen, steps))
+    for parameter in untrained:
+        parameter.requires_grad_(True)
+
+    after, loaded = dict(model.named_parameters()), {before[name] for name in before if name not in new}
+    if not any(parameter.requires_grad for parameter in after.values()):
+        raise InputError("finetune.freeze leaves nothing to train")
+    _report("New", {name: parameter for name, parameter in after.items() if parameter not in loaded})
+    _report(
+        "Frozen" if steps is None else f"Frozen at first, with finetune.freeze ending after step {steps}",
+        {name: parameter for name, parameter in before.items() if not parameter.requires_grad},
+    )
+    return adaptations
+
+
+def _learning_rates(model: nn.Module, rates: Mapping[str, float] | None) -> dict[nn.Parameter, float]:
+    """Of the patterns that cover a parameter, the last decides."""
+    rates = rates or {}
+    if not isinstance(rates, Mapping) or not all(type(lr) in (int, float) and 0 <= lr <= 1 for lr in rates.values()):
+        raise InputError(f"finetune.learning_rates must map patterns to rates, as in {{encoder:1e-5}}, not {rates}")
+    parameters = dict(model.named_parameters())
+    return {parameters[name]: lr for key, lr in rates.items() for name in select("learning_rates", key, parameters)}
+
+
+def _report(heading: str, tensors: Mapping[str, Tensor]) -> None:
+    if tensors:
+        log.info(f"{heading}: {sum(map(Tensor.numel, tensors.values())):,} parameters in {outline(tensors)}")
