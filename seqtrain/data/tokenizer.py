@@ -70,7 +70,7 @@ class Tokenizer:
     def unknown_pieces(self, text: str) -> list[str]:
         """The parts of `text` that the vocabulary cannot spell."""
         pieces = self._processor.encode(canonical_text(text), out_type=str)
-        return [piece for piece in pieces if self._processor.piece_to_id(piece) == UNKNOWN]
+        return [piece for piece in pieces if self._processor.piece_to_id(piece) == self._processor.unk_id()]
 
 
 def check_kind(kind: str, kinds: Sequence[str]) -> None:

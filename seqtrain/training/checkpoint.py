@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from seqtrain.data.errors import InputError
+from seqtrain.training.pretrained import hub
+from seqtrain.training.pretrained.files import CONFIG
+from seqtrain.training.pretrained.folder import VERSION_KEY, read_folder
 from seqtrain.training.settings import Settings
 
 FORMAT_VERSION = 1
 FOLDER, BEST, LAST = "checkpoints", "best.ckpt", "last.ckpt"
-_VERSION_KEY = "seqtrain_format"
 
 
 @dataclass(frozen=True)
@@ -26,28 +28,38 @@ class Checkpoint:
     step: int
 
     def entries(self) -> dict[str, Any]:
-        return {_VERSION_KEY: FORMAT_VERSION, **vars(self)}
+        return {VERSION_KEY: FORMAT_VERSION, **vars(self)}
 
     @classmethod
     def read(cls, source: str | Path) -> "Checkpoint":
-        """Read a checkpoint file, or a run directory's best checkpoint, or failing that its last."""
-        path = _locate(Path(source).expanduser())
-        try:
-            entries = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        except (pickle.UnpicklingError, RuntimeError) as error:
-            raise InputError(f"{path}: cut short, damaged, or not a seqtrain checkpoint") from error
-        if not isinstance(entries, dict) or _VERSION_KEY not in entries:
+        """Read a checkpoint file, a run's best checkpoint or else its last, or a model's folder, here or on the hub."""
+        is_remote = isinstance(source, str) and hub.is_hub_name(source)
+        path = hub.download(str(source)) if is_remote else _locate(Path(source).expanduser())
+        entries = read_folder(path) if path.is_dir() else _read_file(path)
+        if not isinstance(entries, dict) or not isinstance(entries.get(VERSION_KEY), int):
             raise InputError(f"{path}: not a seqtrain checkpoint")
-        if (version := entries[_VERSION_KEY]) > FORMAT_VERSION:
+        if (version := entries[VERSION_KEY]) > FORMAT_VERSION:
             raise InputError(
                 f"{path}: has format {version}, and this seqtrain reads up to {FORMAT_VERSION}; upgrade it"
             )
+        if missing := [field.name for field in fields(cls) if field.name not in entries]:
+            raise InputError(f"{path}: lacks the entry {missing[0]!r}")
         return cls(**{field.name: entries[field.name] for field in fields(cls)})
+
+
+def _read_file(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError) as error:
+        raise InputError(f"{path}: cut short, damaged, or not a seqtrain checkpoint") from error
 
 
 def _locate(source: Path) -> Path:
     for path in (source, *(folder / name for folder in (source / FOLDER, source) for name in (BEST, LAST))):
         if path.is_file():
             return path
-    problem = f"holds no {FOLDER}/{BEST} or {FOLDER}/{LAST}" if source.exists() else "no such checkpoint or run"
-    raise InputError(f"{source}: {problem}")
+    if (source / CONFIG).is_file():
+        return source
+    if source.exists():
+        raise InputError(f"{source}: holds no {FOLDER}/{BEST} or {FOLDER}/{LAST}, and no model's {CONFIG}")
+    raise InputError(f"{source}: no such checkpoint or run")

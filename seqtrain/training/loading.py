@@ -1,5 +1,6 @@
 """Builds models from settings and from checkpoints. Needs neither Lightning nor Hydra."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def load(
     model_class: type[nn.Module] | None = None,
     **decoding: Any,
 ) -> Any:
-    """Open a run directory or a checkpoint file for inference, on the GPU if there is one.
+    """Open a run directory, a checkpoint file, a model's folder or a hub name for inference, on the GPU if there is one.
 
     The result is a `Recognizer`, a `Translator` or a `Generator`. `model_class` is needed for an architecture that is
     not built in. Other keywords replace the run's `decoding` settings.
@@ -52,9 +53,17 @@ def load(
 
 
 def restore(checkpoint: Checkpoint, model_class: type[nn.Module] | None = None) -> tuple[Any, AnyTokenizer]:
-    tokenizer = restore_tokenizer(checkpoint.tokenizer)
-    model = build_model(checkpoint.config["model"], len(tokenizer), model_class)
-    model.load_state_dict(checkpoint.weights)
+    try:
+        tokenizer = restore_tokenizer(checkpoint.tokenizer)
+        vocab_size = len(tokenizer)
+    except (KeyError, RuntimeError) as error:
+        raise InputError("the checkpoint's tokenizer is damaged") from error
+    model = build_model(checkpoint.config["model"], vocab_size, model_class)
+    try:
+        model.load_state_dict(checkpoint.weights)
+    except RuntimeError as error:
+        first_problem = textwrap.shorten(str(error).splitlines()[1], 300)
+        raise InputError(f"the checkpoint's weights do not fit its settings and tokenizer: {first_problem}") from error
     return model, tokenizer
 
 

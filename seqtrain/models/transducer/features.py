@@ -9,6 +9,14 @@ from torchaudio.compliance.kaldi import get_mel_banks
 from seqtrain.models.padding import padding_mask
 
 
+def frame_sizes(sample_rate: int, window_ms: float, hop_ms: float) -> tuple[int, int, int]:
+    """The window, the hop and the Fourier transform, in samples."""
+    window_size, hop = int(sample_rate * window_ms / 1000), int(sample_rate * hop_ms / 1000)
+    if not 0 < hop <= window_size:
+        raise ValueError(f"hop_ms ({hop_ms}) must span at least a sample and at most window_ms ({window_ms})")
+    return window_size, hop, 1 << (window_size - 1).bit_length()
+
+
 class KaldiFilterbank(nn.Module):
     """Kaldi's filterbanks with `dither=0` and `snip_edges=false`, then a fixed mean and deviation per bin.
 
@@ -33,10 +41,7 @@ class KaldiFilterbank(nn.Module):
     ) -> None:
         super().__init__()
         self.sample_rate, self.mel_bins, self.preemphasis = sample_rate, mel_bins, preemphasis
-        self.window_size, self.hop = int(sample_rate * window_ms / 1000), int(sample_rate * hop_ms / 1000)
-        if not 0 < self.hop <= self.window_size:
-            raise ValueError(f"hop_ms ({hop_ms}) must span at least a sample and at most window_ms ({window_ms})")
-        self.fft_size = 1 << (self.window_size - 1).bit_length()
+        self.window_size, self.hop, self.fft_size = frame_sizes(sample_rate, window_ms, hop_ms)
         mel_weights, _ = get_mel_banks(
             mel_bins, self.fft_size, sample_rate, low_freq, high_freq, vtln_low=0, vtln_high=0, vtln_warp_factor=1
         )

@@ -1,6 +1,6 @@
 """The transducer (Graves, 2012), optionally with token durations (Xu et al., 2023)."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,8 +10,17 @@ from torch.nn import functional as F
 from seqtrain.models.transducer.conformer import ConformerEncoder
 from seqtrain.models.transducer.features import KaldiFilterbank
 from seqtrain.models.transducer.joint import Joint
+from seqtrain.models.transducer.nemo_features import NemoFilterbank
 from seqtrain.models.transducer.predictor import PredictorState, build_predictor
 from seqtrain.models.transducer.spec_augment import SpecAugment
+
+
+def _build_features(*, kind: str = "kaldi", **settings: Any) -> KaldiFilterbank | NemoFilterbank:
+    if kind == "kaldi":
+        return KaldiFilterbank(**settings)
+    if kind == "nemo":
+        return NemoFilterbank(**settings)
+    raise ValueError(f"the features' kind must be kaldi or nemo, not {kind!r}")
 
 
 class Transducer(nn.Module):
@@ -38,12 +47,14 @@ class Transducer(nn.Module):
             raise ValueError("ctc_weight, fastemit_lambda and delay_penalty cannot be negative")
         self.blank = vocab_size
         self.ctc_weight, self.fastemit_lambda, self.delay_penalty = ctc_weight, fastemit_lambda, delay_penalty
-        self.features = KaldiFilterbank(**features)
+        self.features = _build_features(**features)
         self.spec_augment = SpecAugment(**spec_augment) if spec_augment else nn.Identity()
         self.encoder = ConformerEncoder(self.features.mel_bins, **encoder)
         self.predictor = build_predictor(self.blank, **predictor)
         self.joint = Joint(self.encoder.dim, self.predictor.output_dim, self.blank, **joint)
         self.ctc_output = nn.Linear(self.encoder.dim, vocab_size + 1) if ctc_weight else None
+        self.encoder_cache: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+        """Answers for `encode` while the encoder is frozen."""
 
     @property
     def sample_rate(self) -> int:
@@ -56,6 +67,8 @@ class Transducer(nn.Module):
 
     def encode(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(B, samples) to (B, T, dim), and each item's number of frames."""
+        if self.encoder_cache:
+            return self.encoder_cache(audio, lengths)
         features, frame_counts = self.features(audio, lengths)
         return self.encoder(self.spec_augment(features), frame_counts)
 
