@@ -2,13 +2,14 @@
 
 import itertools
 import json
+import logging
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
 from torch import Tensor
-from torchmetrics.functional.text import word_error_rate
 
+from seqtrain.data.errors import InputError
 from seqtrain.data.sources import source_names
 from seqtrain.data.speech_dataset import SpeechBatch
 from seqtrain.data.speech_module import SpeechData
@@ -16,8 +17,12 @@ from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.utterance import Utterance
 from seqtrain.decoding.recognizer import Recognizer
 from seqtrain.models.transducer import Transducer
+from seqtrain.training.normalization import named_normalization
 from seqtrain.training.settings import Settings, applying, construct
 from seqtrain.training.task import Task, spread_examples
+from seqtrain.training.transcript_scores import TranscriptScores
+
+log = logging.getLogger(__name__)
 
 _NORMALIZATION_BATCHES = 20
 
@@ -33,6 +38,10 @@ class SpeechTask(Task):
         with applying("data"):
             data.build_datasets(tokenizer, model.sample_rate)
         self._recognizer = construct("decoding", Recognizer, config.get("decoding", {}), model, tokenizer)
+        self._normalization = named_normalization(config.get("normalization", "none"))
+        for split, utterances in data.utterances.items():
+            if split != "train" and not any(self._normalization(utterance.text) for utterance in utterances):
+                raise InputError(f"no word of the {split} transcripts is left by {self._normalization}")
 
     def initialize_from_data(self) -> None:
         plans = itertools.islice(self.data.samplers["train"], _NORMALIZATION_BATCHES)
@@ -47,15 +56,17 @@ class SpeechTask(Task):
         return self._recognizer.transcribe_batch(batch.audio, batch.audio_lengths)
 
     def metrics(self, split: str) -> dict[str, float]:
-        results = self._results(split)
-        references = [utterance.text for utterance, _ in results]
-        return {"wer": word_error_rate([hypothesis for _, hypothesis in results], references).item()}
+        return self._scores(split).rates()
 
     def rank(self, metrics: Mapping[str, Tensor]) -> float:
         return metrics["val/wer"].item()
 
     def write_results(self, split: str, folder: Path) -> None:
-        """A manifest of the split with each hypothesis added as `pred_text`."""
+        """A manifest of the split with each hypothesis added as `pred_text`, and each utterance's alignment."""
+        names = [utterance.name for utterance, _ in self._results(split)]
+        alignments = folder / f"{split}_alignments.txt"
+        alignments.write_text("\n\n".join(self._scores(split).report(names)) + "\n", "utf-8", "surrogateescape")
+        log.info("Scored with %s; see %s", self._normalization, alignments)
         with (folder / f"{split}_transcripts.jsonl").open("w", encoding="utf-8") as file:
             for utterance, hypothesis in self._results(split):
                 entry = {
@@ -73,6 +84,10 @@ class SpeechTask(Task):
         command = shlex.join(["seqtrain", "predict", f"checkpoint={run_dir}", f"input={source}"])
         lines = [f"  said:  {utterance.text}\n  heard: {hypothesis}\n" for utterance, hypothesis in examples]
         return "\n".join([f"Some {split} transcripts:\n", *lines, f"Try next:\n  {command}"])
+
+    def _scores(self, split: str) -> TranscriptScores:
+        pairs = ((utterance.text, hypothesis) for utterance, hypothesis in self._results(split))
+        return TranscriptScores(pairs, self._normalization)
 
     def _results(self, split: str) -> list[tuple[Utterance, str]]:
         return [(self.data.utterances[split][index], text) for index, text in sorted(self.results[split].items())]

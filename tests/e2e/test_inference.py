@@ -24,10 +24,35 @@ def test_evaluate_counts_word_errors(command, trained_run, manifest, tmp_path, c
     command("evaluate", f"checkpoint={trained_run}", f"data.test={tmp_path}/m.jsonl", f"run_dir={tmp_path}")
 
     expected = 2 / sum(len(entry["text"].split()) for entry in entries)
-    assert json.loads((tmp_path / "metrics.json").read_text()) == {"test/wer": pytest.approx(expected)}
-    assert capsys.readouterr().out == f"test/wer {expected:.4f}\n"
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["test/wer"] == metrics["test/wer_deletions"] == pytest.approx(expected)
+    assert metrics["test/cer"] == pytest.approx(len(" unheard words") / sum(len(entry["text"]) for entry in entries))
+    printed = capsys.readouterr()
+    assert printed.out.startswith(f"test/wer {expected:.4f}\n")
+    assert "normalization=none" in printed.err
+    totals, *alignments = (tmp_path / "test_alignments.txt").read_text().split("\n\n")
+    assert totals.startswith("normalization=none")
+    assert len(alignments) == len(entries)
+    assert f"ref: {spoken[0]} unheard words\nhyp: {spoken[0]} ******* *****\n" in alignments[0]
     lines = (tmp_path / "test_transcripts.jsonl").read_text().splitlines()
     assert [json.loads(line)["pred_text"] for line in lines] == spoken
+
+
+def test_evaluate_normalizes_on_request(command, trained_run, manifest, tmp_path):
+    def score(name, rewrite, normalization):
+        entries = map(json.loads, manifest.read_text().splitlines())
+        path = tmp_path / f"{name}.jsonl"
+        path.write_text("\n".join(json.dumps(entry | {"text": rewrite(entry["text"])}) for entry in entries))
+        settings = [f"data.test={path}", f"run_dir={tmp_path / name}", f"normalization={normalization}"]
+        command("evaluate", f"checkpoint={trained_run}", "data.workers=0", *settings)
+        return json.loads((tmp_path / name / "metrics.json").read_text())["test/wer"]
+
+    assert score("strict", str.upper, "null") == 1
+    assert score("lenient", lambda text: f"{text.title()}!", "lower_no_punctuation") == 0
+    with pytest.raises(SystemExit, match="no word of the test transcripts is left"):
+        score("wordless", lambda text: "...", "lower_no_punctuation")
+    with pytest.raises(SystemExit, match="normalization must be one of none, lower"):
+        score("unknown", str, "whisper")
 
 
 def test_evaluate_leaves_a_training_run_as_it_is(command, trained_run, manifest, tmp_path):

@@ -22,7 +22,7 @@ def last_checkpoint(run_dir):
 
 
 def test_a_run_learns_and_leaves_its_files(trained_run):
-    assert metrics(trained_run) == {"val/wer": 0.0, "test/wer": 0.0}
+    assert metrics(trained_run)["val/wer"] == metrics(trained_run)["test/wer"] == 0
     assert list(trained_run.glob("tensorboard/*/events.*"))
     with (trained_run / "csv" / "version_0" / "metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
@@ -52,7 +52,7 @@ def test_the_seed_decides_the_weights(train, tmp_path):
     a, same, other = (last_checkpoint(tmp_path / name)["weights"] for name in ("a", "same", "other"))
     torch.testing.assert_close(a, same, atol=0, rtol=0)
     assert not torch.equal(a["joint.output.weight"], other["joint.output.weight"])
-    assert list(metrics(tmp_path / "a")) == ["val/wer"]
+    assert {name.split("/")[0] for name in metrics(tmp_path / "a")} == {"val"}
 
 
 def test_epochs_accumulation_and_workers_without_held_out_data(train, tmp_path):
