@@ -1,8 +1,9 @@
 # Null keeps the run's own.
 decoding:
+  beam_size: null  # for a recogniser or a translator; 1 is greedy search
+  n_best: null  # for a recogniser: how many of the beam's transcripts to give, with their scores
   # For a translator; see experiment/translate.yaml.
   threshold: null
-  beam_size: null
   length_penalty: null
   # For a language model; see experiment/lm.yaml.
   max_tokens: null

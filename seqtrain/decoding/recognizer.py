@@ -1,9 +1,9 @@
 """Transcription and forced alignment with a trained transducer."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, overload
+from typing import NamedTuple, TypeVar, overload
 
 import numpy as np
 import torch
@@ -14,11 +14,22 @@ from seqtrain.data.errors import InputError
 from seqtrain.data.sampler import LengthBatchSampler
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.utterance import Utterance
+from seqtrain.decoding.transducer_beam import ScoredHypothesis, beam_search
 from seqtrain.decoding.transducer_greedy import greedy_search
 from seqtrain.models.transducer import Transducer
 
 Audio = str | os.PathLike[str] | Utterance | np.ndarray | Tensor
 """A file, a part of one, or mono floating-point samples in [-1, 1]."""
+
+T = TypeVar("T")
+
+_WIDEST_BEAM = 256  # merging takes memory in the square of the width
+
+
+class Transcript(NamedTuple):
+    text: str
+    score: float
+    """The natural log of the text's probability, counting only the alignments and spellings that the beam kept."""
 
 
 class AlignedToken(NamedTuple):
@@ -28,10 +39,22 @@ class AlignedToken(NamedTuple):
 
 
 class Recognizer:
-    """A model with its tokenizer. Samples given as arrays are at `sample_rate`, by default the model's."""
+    """A model with its tokenizer. Samples given as arrays are at `sample_rate`, by default the model's.
 
-    def __init__(self, model: Transducer, tokenizer: Tokenizer) -> None:
-        self.model, self.tokenizer = model, tokenizer
+    A `beam_size` of 1 is greedy search. `n_best` limits the lists of `transcribe_n_best`.
+    """
+
+    def __init__(
+        self, model: Transducer, tokenizer: Tokenizer, *, beam_size: int = 1, n_best: int | None = None
+    ) -> None:
+        if not 1 <= beam_size <= _WIDEST_BEAM:
+            raise InputError(f"decoding.beam_size must lie between 1 and {_WIDEST_BEAM}, not {beam_size}")
+        if n_best is not None:
+            if type(n_best) is not int or n_best < 1:
+                raise InputError(f"decoding.n_best must be a whole number from 1 up, not {n_best!r}")
+            if beam_size < (needed := max(n_best, 2)):
+                raise InputError(f"decoding.n_best={n_best} needs a beam: set decoding.beam_size to {needed} or more")
+        self.model, self.tokenizer, self.beam_size, self.n_best = model, tokenizer, beam_size, n_best
 
     @overload
     def transcribe(self, audio: Audio, *, sample_rate: int | None = ..., batch_seconds: float = ...) -> str: ...
@@ -45,22 +68,39 @@ class Recognizer:
         self, audio: Audio | list[Audio], *, sample_rate: int | None = None, batch_seconds: float = 120.0
     ) -> str | list[str]:
         """The text of one recording, or the texts of several, which are decoded in batches of similar duration."""
-        if isinstance(audio, str | os.PathLike | Utterance | np.ndarray | Tensor):
-            return self.transcribe([audio], sample_rate=sample_rate)[0]
-        sources = [self._source(item, sample_rate) for item in audio]
-        rate = self.model.sample_rate
-        durations = [source.duration if isinstance(source, Utterance) else len(source) / rate for source in sources]
-        texts: dict[int, str] = {}
-        for batch in LengthBatchSampler(durations, batch_seconds):
-            padded = self._pad([sources[index] for index in batch.indices])
-            texts.update(zip(batch.indices, self.transcribe_batch(*padded), strict=True))
-        return [texts[index] for index in range(len(sources))]
+        return self._in_batches(self.transcribe_batch, audio, sample_rate, batch_seconds)
+
+    @overload
+    def transcribe_n_best(
+        self, audio: Audio, *, sample_rate: int | None = ..., batch_seconds: float = ...
+    ) -> list[Transcript]: ...
+
+    @overload
+    def transcribe_n_best(
+        self, audio: list[Audio], *, sample_rate: int | None = ..., batch_seconds: float = ...
+    ) -> list[list[Transcript]]: ...
+
+    def transcribe_n_best(
+        self, audio: Audio | list[Audio], *, sample_rate: int | None = None, batch_seconds: float = 120.0
+    ) -> list[Transcript] | list[list[Transcript]]:
+        """As `transcribe`, with the beam's different texts and their scores, the best first, in place of each text."""
+        return self._in_batches(self.n_best_batch, audio, sample_rate, batch_seconds)
 
     @torch.no_grad()
     def transcribe_batch(self, audio: Tensor, lengths: Tensor) -> list[str]:
         """The texts of padded audio (B, samples) that is at the model's rate and on its device."""
+        if self.beam_size > 1:
+            return [transcripts[0].text for transcripts in self.n_best_batch(audio, lengths)]
         hypotheses = greedy_search(self.model, *self.model.encode(audio, lengths))
         return [self.tokenizer.decode(hypothesis.labels) for hypothesis in hypotheses]
+
+    @torch.no_grad()
+    def n_best_batch(self, audio: Tensor, lengths: Tensor) -> list[list[Transcript]]:
+        """The N-best lists of the input of `transcribe_batch`."""
+        if self.beam_size == 1:
+            raise InputError("greedy search has no N-best list: load the model with a beam_size of 2 or more")
+        beams = beam_search(self.model, *self.model.encode(audio, lengths), self.beam_size)
+        return [self._distinct_texts(beam)[: self.n_best] for beam in beams]
 
     @torch.no_grad()
     def align(self, audio: Audio, text: str, *, sample_rate: int | None = None) -> list[AlignedToken]:
@@ -75,6 +115,32 @@ class Recognizer:
             raise InputError(f"the audio is too short for the {len(labels)} pieces of {text!r}")
         times = [round(frame * self.model.frame_seconds, 3) for frame in frames]
         return list(map(AlignedToken, self.tokenizer.pieces(labels), times))
+
+    def _distinct_texts(self, beam: Sequence[ScoredHypothesis]) -> list[Transcript]:
+        """Different pieces can spell the same text."""
+        scores: dict[str, float] = {}
+        for labels, score in beam:
+            text = self.tokenizer.decode(labels)
+            scores[text] = float(np.logaddexp(scores[text], score)) if text in scores else score
+        return sorted(map(Transcript._make, scores.items()), key=lambda transcript: -transcript.score)
+
+    def _in_batches(
+        self,
+        decode: Callable[[Tensor, Tensor], list[T]],
+        audio: Audio | list[Audio],
+        sample_rate: int | None,
+        batch_seconds: float,
+    ) -> T | list[T]:
+        if isinstance(audio, str | os.PathLike | Utterance | np.ndarray | Tensor):
+            return decode(*self._pad([self._source(audio, sample_rate)]))[0]
+        sources = [self._source(item, sample_rate) for item in audio]
+        rate = self.model.sample_rate
+        durations = [source.duration if isinstance(source, Utterance) else len(source) / rate for source in sources]
+        results: dict[int, T] = {}
+        for batch in LengthBatchSampler(durations, batch_seconds):
+            padded = self._pad([sources[index] for index in batch.indices])
+            results.update(zip(batch.indices, decode(*padded), strict=True))
+        return [results[index] for index in range(len(sources))]
 
     def _source(self, audio: Audio, sample_rate: int | None) -> Utterance | np.ndarray:
         """Files stay on disk until their batch is due; arrays are checked and resampled."""

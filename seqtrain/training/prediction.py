@@ -39,14 +39,21 @@ def predict(config: Settings) -> None:
 
 
 def _transcribe(recognizer: Recognizer, config: Settings) -> None:
-    """Print each input's name, a tab and its transcript, in the order given."""
+    """Print each input's name, a tab and its transcript, in the order given; or its N-best list, a line each."""
     if config["input"] is None:
         raise InputError("a setting is missing: add input=... to the command")
     with applying("batch_seconds"):
         batch_seconds = float(config["batch_seconds"])
     for window in _windows(read_corpus(config["input"], need_text=False), 512):
-        for utterance, text in zip(window, recognizer.transcribe([*window], batch_seconds=batch_seconds), strict=True):
-            print(f"{utterance.name}\t{text}", flush=True)
+        if recognizer.n_best is None:
+            results = [[text] for text in recognizer.transcribe([*window], batch_seconds=batch_seconds)]
+        else:
+            results = [
+                [f"{rank}\t{score:.4f}\t{text}" for rank, (text, score) in enumerate(transcripts, start=1)]
+                for transcripts in recognizer.transcribe_n_best([*window], batch_seconds=batch_seconds)
+            ]
+        for utterance, lines in zip(window, results, strict=True):
+            print(*(f"{utterance.name}\t{line}" for line in lines), sep="\n", flush=True)
 
 
 def _translate_files(translator: Translator, config: Settings) -> None:
