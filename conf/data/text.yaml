@@ -1,5 +1,7 @@
 # A split is a file of any text, a JSONL file or a folder of them, or a list of these.
+# It may also be named sets of those, {new: X, old: Y}. Held-out sets are then scored apart as well as together.
 train: ???
+weights: null  # each named training set's share, as in {new: 3, old: 1}; null goes by their sizes
 val: null
 test: null
 val_share: 0.1  # without `val`, this much of the end of `train` is held out; 0 trains without validation

@@ -1,25 +1,31 @@
 """What the training loop needs from any task's data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
 from seqtrain.data.errors import InputError
 from seqtrain.data.sampler import BatchPlan, LengthBatchSampler
+from seqtrain.data.sets import check_weights, consecutive_ranges, mix
+
+T = TypeVar("T")
 
 
 class DataModule(LightningDataModule, ABC):
     """Serves the splits `train`, `val` and `test`, each a dataset of whole batches and the sampler that plans them."""
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, weights: Mapping[str, float] | None = None) -> None:
         super().__init__()
         if workers < 0:
             raise InputError(f"workers cannot be negative ({workers})")
-        self.workers = workers
+        self.workers, self.weights = workers, weights
+        self.sets: dict[str, dict[str, range]] = {}
+        """For each split, where the items of each of its sets lie."""
         self.datasets: dict[str, Dataset[Any]] = {}
         self.samplers: dict[str, LengthBatchSampler] = {}
 
@@ -45,6 +51,18 @@ class DataModule(LightningDataModule, ABC):
         if isinstance(batch, InputError):
             raise batch
         return batch
+
+    def _join(self, split: str, sets: Mapping[str, Sequence[T]]) -> list[T]:
+        self.sets[split] = consecutive_ranges({name: len(items) for name, items in sets.items()})
+        return [item for items in sets.values() for item in items]
+
+    def _epoch_items(self, lengths: Sequence[float] | np.ndarray, usable: np.ndarray | None = None) -> np.ndarray:
+        """The `usable` training items, by default all, with the repeats that `weights` ask for."""
+        usable = np.arange(len(lengths)) if usable is None else usable
+        if self.weights is None:
+            return usable
+        check_weights(self.weights, self.sets["train"])
+        return mix(self.sets["train"], self.weights, np.asarray(lengths), usable)
 
     def _loader(self, split: str) -> DataLoader[Any]:
         workers = min(self.workers, len(self.samplers[split]))

@@ -21,7 +21,8 @@ class LengthBatchSampler(Sampler[BatchPlan]):
 
     Items fall into at most `buckets` ranges of length, each with its own batch size. An epoch holds every item
     `repeat` times and always has the same number of batches. With a `seed` it is shuffled, as a function of the seed
-    and the epoch alone, so any position in a run can be found again. `among` lists the items to use, if not all.
+    and the epoch alone, so any position in a run can be found again. `among` lists the items to use, and may
+    repeat some.
     """
 
     def __init__(

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from seqtrain.data.errors import InputError
 from seqtrain.data.lossless_tokenizer import AnyTokenizer
 from seqtrain.data.module import DataModule
+from seqtrain.data.sets import UNNAMED
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.ops import clip_grad_norm_, clip_grad_value_, sparse_tables
 from seqtrain.training.averaging import WeightAverage
@@ -217,4 +218,12 @@ class Task(LightningModule, ABC):
             self.results[split].update(zip(batch.indices.tolist(), self.infer(batch), strict=True))
 
     def _log_metrics(self, split: str) -> None:
-        self.log_dict({f"{split}/{name}": value for name, value in self.metrics(split).items()})
+        """Of the whole split, and of each named set in it."""
+        results = self.results[split]
+        scores = {f"{split}/{name}": value for name, value in self.metrics(split).items()}
+        for part, items in self.data.sets[split].items():
+            if part != UNNAMED and (own := {index: results[index] for index in items if index in results}):
+                self.results[split] = own
+                scores |= {f"{split}/{part}/{name}": value for name, value in self.metrics(split).items()}
+        self.results[split] = results
+        self.log_dict(scores)

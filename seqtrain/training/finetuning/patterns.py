@@ -8,7 +8,7 @@ from seqtrain.data.errors import InputError
 Patterns = str | Sequence[str] | None
 """Each is a shell-style pattern, which covers what it names and all that lies within that."""
 
-_MOST_LISTED = 12
+_LONGEST_OUTLINE = 150  # characters
 
 
 def select(setting: str, patterns: Patterns, names: Iterable[str], kind: str = "parameter") -> list[str]:
@@ -25,9 +25,9 @@ def select(setting: str, patterns: Patterns, names: Iterable[str], kind: str = "
 def outline(names: Iterable[str]) -> str:
     """A short list of patterns: layer numbers become stars, and names lose their ends until few remain."""
     paths = [["*" if part.isdigit() else part for part in name.split(".")] for name in names]
-    listed = {}
+    listed = "none"
     for depth in range(max(map(len, paths), default=0), 0, -1):
-        listed = dict.fromkeys(".".join(path[:depth]).removesuffix(".*") for path in paths)
-        if len(listed) <= _MOST_LISTED:
+        listed = ", ".join(dict.fromkeys(".".join(path[:depth]).removesuffix(".*") for path in paths))
+        if len(listed) <= _LONGEST_OUTLINE:
             break
-    return ", ".join(listed) or "none"
+    return listed

@@ -69,7 +69,7 @@ def _restrict(model: nn.Module, recipe: Settings, new: list[str], resized: list[
         raise InputError(
             f"finetune.unfreeze_after ({steps}) must be a positive number of steps, beside finetune.freeze"
         )
-    before = dict(model.named_parameters())
+    before = _trainable(model)
     untrained = {before[name] for name in (*new, *resized) if name in before}
     frozen = {before[name] for name in select("freeze", recipe["freeze"], before)} - untrained
     adaptations: list[Adaptation] = []
@@ -80,15 +80,20 @@ def _restrict(model: nn.Module, recipe: Settings, new: list[str], resized: list[
     for parameter in untrained:
         parameter.requires_grad_(True)
 
-    after, loaded = dict(model.named_parameters()), {before[name] for name in before if name not in new}
-    if not any(parameter.requires_grad for parameter in after.values()):
+    after, known = _trainable(model), set(before.values())
+    if not after:
         raise InputError("finetune.freeze leaves nothing to train")
-    _report("New", {name: parameter for name, parameter in after.items() if parameter not in loaded})
+    _report("New", {name: before[name] for name in new if name in before})
+    _report("New adapters", {name: parameter for name, parameter in after.items() if parameter not in known})
     _report(
         "Frozen" if steps is None else f"Frozen at first, with finetune.freeze ending after step {steps}",
         {name: parameter for name, parameter in before.items() if not parameter.requires_grad},
     )
     return adaptations
+
+
+def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def _learning_rates(model: nn.Module, rates: Mapping[str, float] | None) -> dict[nn.Parameter, float]:
