@@ -90,7 +90,7 @@ def _as_override(argument: str, sweeping: bool) -> str:
     key, _, value = argument.partition("=")
     if key.startswith("trainer."):
         return f"++{argument}"
-    is_plain_path = key in _PATH_SETTINGS and value not in ("", "null") and not value.startswith(("[", "'", '"'))
+    is_plain_path = key in _PATH_SETTINGS and value not in ("", "null") and not value.startswith(("[", "{", "'", '"'))
     if is_plain_path and not (sweeping and "," in value):
         escaped = value.replace('"', '\\"')
         return f'{key}="{escaped}"'
