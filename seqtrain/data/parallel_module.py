@@ -96,7 +96,9 @@ class ParallelData(DataModule):
             self.datasets[split] = dataset = ParallelDataset(pairs, tokenizer, few_shapes=split == "train")
             if split == "train":
                 items = self._epoch_items(dataset.targets.lengths, self._usable(dataset))
-                self.samplers[split] = LengthBatchSampler(dataset.widths, self.batch_tokens, among=items, **self._shuffling)
+                self.samplers[split] = LengthBatchSampler(
+                    dataset.widths, self.batch_tokens, among=items, **self._shuffling
+                )
             else:
                 self.samplers[split] = LengthBatchSampler(dataset.widths, self.batch_tokens)
 

@@ -46,7 +46,9 @@ def check_weights(weights: Mapping[str, float], names: Iterable[str]) -> None:
         raise InputError(f"data.weights must be positive numbers, not {weights}")
 
 
-def mix(ranges: Mapping[str, range], weights: Mapping[str, float], lengths: np.ndarray, usable: np.ndarray) -> np.ndarray:
+def mix(
+    ranges: Mapping[str, range], weights: Mapping[str, float], lengths: np.ndarray, usable: np.ndarray
+) -> np.ndarray:
     """An epoch's items, among which each set has its weight's share of the length.
 
     The set that is largest for its weight is there once. The others are repeated, so that no item is left out.
@@ -60,4 +62,6 @@ def mix(ranges: Mapping[str, range], weights: Mapping[str, float], lengths: np.n
         raise InputError(f"data.weights are so uneven that an epoch would have over {_MOST_IN_AN_EPOCH:,} items")
     log.info("train: passes in an epoch: %s", ", ".join(f"{count:.3g} over {name}" for name, count in passes.items()))
     counts = {name: round(passes[name] * len(items)) for name, items in members.items()}
-    return np.concatenate([items[np.arange(counts[name]) * len(items) // counts[name]] for name, items in members.items()])
+    return np.concatenate(
+        [items[np.arange(counts[name]) * len(items) // counts[name]] for name, items in members.items()]
+    )

@@ -45,14 +45,23 @@ class SpeechData(DataModule):
             if not sources:
                 continue
             sets = {
-                name: _within_limits(read_corpus(part), min_duration, max_duration) if split == "train" else _held_out(part)
+                name: _within_limits(read_corpus(part), min_duration, max_duration)
+                if split == "train"
+                else _held_out(part)
                 for name, part in named_sets(sources).items()
             }
             utterances = self._join(split, sets)
             durations = [utterance.duration for utterance in utterances]
             self.utterances[split] = utterances
             self.samplers[split] = (
-                LengthBatchSampler(durations, batch_seconds, among=self._epoch_items(durations), buckets=buckets, repeat=repeat, seed=seed)
+                LengthBatchSampler(
+                    durations,
+                    batch_seconds,
+                    among=self._epoch_items(durations),
+                    buckets=buckets,
+                    repeat=repeat,
+                    seed=seed,
+                )
                 if split == "train"
                 else LengthBatchSampler(durations, batch_seconds)
             )

@@ -92,8 +92,12 @@ class TextData(DataModule):
             if short := [name for name, part in parts.items() if part.length < windows.length]:
                 raise InputError(f"the training set {short[0]} is shorter than the model's context, {context} tokens")
             items = self._epoch_items(lengths)
-            items = np.resize(items, len(items) + -len(items) % max(1, self.batch_tokens // windows.length))  # one shape
-            self.samplers[split] = LengthBatchSampler(lengths, self.batch_tokens, among=items, buckets=1, seed=self.seed)
+            items = np.resize(
+                items, len(items) + -len(items) % max(1, self.batch_tokens // windows.length)
+            )  # one shape
+            self.samplers[split] = LengthBatchSampler(
+                lengths, self.batch_tokens, among=items, buckets=1, seed=self.seed
+            )
 
 
 def _hold_out(spans: list[Span], val_share: float, test_share: float) -> dict[str, list[Span]]:
