@@ -72,10 +72,10 @@ class ScoringWindows(Windows):
 
 
 class JoinedWindows(Dataset[WindowBatch]):
-    """The windows of several streams, numbered in turn. Short ones are padded with `boundary`, which is never scored."""
+    """Several streams' windows, numbered in turn. Short ones are padded with `boundary`, which is never scored."""
 
     def __init__(self, parts: Sequence[Windows], boundary: int) -> None:
-        self._parts, self._boundary = parts, boundary
+        self.parts, self._boundary = parts, boundary
         self._firsts = np.cumsum([0, *(part.count for part in parts)])
         self.count, self.length = int(self._firsts[-1]), max(part.length for part in parts)
 
@@ -85,7 +85,7 @@ class JoinedWindows(Dataset[WindowBatch]):
         labels = torch.full((len(indices), 1 + self.length), self._boundary)
         first_scored = torch.zeros(len(indices), dtype=torch.int64)
         for owner in np.unique(owners):
-            rows, part = np.flatnonzero(owners == owner), self._parts[owner]
+            rows, part = np.flatnonzero(owners == owner), self.parts[owner]
             batch = part[plan._replace(indices=(indices[rows] - self._firsts[owner]).tolist())]
             labels[rows, : 1 + part.length], first_scored[rows] = batch.labels, batch.first_scored
         return WindowBatch(labels, first_scored, torch.from_numpy(indices))

@@ -27,7 +27,7 @@ def build(tmp_path_factory):
 
 
 def documents(data, split, tokenizer=BYTES):
-    labels = data.datasets[split].labels
+    labels = data.datasets[split].parts[0].labels
     first, *others = np.split(labels, (labels == tokenizer.boundary).nonzero()[0])
     assert not len(first)
     return [tokenizer.decode(part) for part in others]
