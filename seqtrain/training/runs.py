@@ -91,8 +91,8 @@ def evaluate(config: Settings) -> None:
 
 def _check_demo_is_whole(data: Settings) -> None:
     """The demo is the default experiment, so leaving out `experiment=` would put a user's data in its toy model."""
-    uses_demo = {split: "demo:" in str(data.get(split)) for split in ("train", "val", "test")}
-    if any(uses_demo.values()) and not uses_demo["train"]:
+    left_over = any(str(data.get(split)).startswith("demo:") for split in ("val", "test"))
+    if left_over and "demo:" not in str(data["train"]):
         raise InputError(
             "data.train is yours, but the other settings are the demo's: add experiment=asr, translate or lm"
         )

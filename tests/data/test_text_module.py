@@ -95,7 +95,10 @@ def test_pieces_are_learned_from_a_sample_of_the_training_part_alone(build, tmp_
 def test_the_cache_follows_the_contents_and_the_tokenizer(build, tmp_path):
     def cached(name, content, tokenizer=BYTES, **settings):
         labels = (
-            build(tokenizer, train=write(tmp_path / name, content), val_share=0, **settings).datasets["train"].labels
+            build(tokenizer, train=write(tmp_path / name, content), val_share=0, **settings)
+            .datasets["train"]
+            .parts[0]
+            .labels
         )
         return labels.filename, labels.filename.stat().st_ino
 
@@ -113,7 +116,7 @@ def test_a_large_corpus_is_never_in_memory(build, tmp_path, monkeypatch):
     data = build(train=path, context=4096)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert sum(len(data.datasets[split].labels) - 1 for split in data.splits) == 1 << 23
+    assert sum(len(data.datasets[split].parts[0].labels) - 1 for split in data.splits) == 1 << 23
     assert peak < 1 << 21
 
 
