@@ -65,6 +65,10 @@ class LosslessTokenizer:
         return len(self._spellings)
 
     @property
+    def has_pieces(self) -> bool:
+        return self._processor is not None
+
+    @property
     def boundary(self) -> int:
         """The label that comes before each document. It spells nothing."""
         return len(self)

@@ -2,8 +2,9 @@
 
 import functools
 import io
+import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -11,8 +12,11 @@ from seqtrain.data.errors import InputError
 from seqtrain.data.json_lines import JSON_SUFFIXES
 from seqtrain.data.sources import Sources, source_names
 
+log = logging.getLogger(__name__)
+
 _DEMO = Path("demo:python")
 _PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".tgz", ".7z", ".parquet", ".arrow", ".pdf", ".docx")
+_WEIGHT_SUFFIXES = (".ckpt", ".pt", ".safetensors")  # as when a run directory lies in the corpus
 _CHUNK_BYTES = 1 << 20
 
 
@@ -49,11 +53,18 @@ class Span(NamedTuple):
             return file.seek(position - 1) + len(file.readline())
 
 
-def find_spans(sources: Sources) -> list[Span]:
-    """Each file that is named, and every file under each folder in order of path, leaving out hidden ones."""
-    spans = []
+def find_spans(sources: Sources, held_out: Iterable[Span] = ()) -> list[Span]:
+    """Each file that is named, and every file under each folder in order of path.
+
+    A folder's hidden files are left out, and so are those of `held_out` unless it has no others.
+    """
+    spans, reserved = [], {span.path.resolve() for span in held_out}
     for name in source_names(sources):
         found = [span for span in map(_whole, _files(Path(name).expanduser())) if span.size]
+        free = [span for span in found if span.path.resolve() not in reserved] if reserved else found
+        if 0 < len(free) < len(found):
+            log.info(f"{name}: not training on {len(found) - len(free):,} file(s) that are held out")
+            found = free
         if not found:
             raise InputError(f"{name}: holds no text")
         spans += found
@@ -79,13 +90,24 @@ def _files(source: Path) -> list[Path]:
         return [source]
     if not source.is_dir():
         raise InputError(f"{source}: {'not a regular file' if source.exists() else 'no such file or folder'}")
-    files = (path for path in source.rglob("*") if path.is_file())
-    return sorted(path for path in files if not any(part.startswith(".") for part in path.relative_to(source).parts))
+    return list(_files_under(source, set()))
+
+
+def _files_under(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """Follows links, but enters no folder twice."""
+    visited.add(folder.resolve())
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in visited:
+            yield from _files_under(path, visited)
 
 
 def _whole(path: Path) -> Span:
     if path.suffix.lower() in _PACKED_SUFFIXES:
         raise InputError(f"{path}: is not plain text; unpack it, or convert it to text or JSONL")
+    if path.suffix.lower() in _WEIGHT_SUFFIXES:
+        raise InputError(f"{path}: is not plain text; keep runs and models outside the corpus's folder")
     with _open(path) as file:
         return Span(path, 0, file.seek(0, io.SEEK_END))
 

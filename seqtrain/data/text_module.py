@@ -46,9 +46,9 @@ class TextData(DataModule):
                 raise InputError(f"data.{name} must be at least 0 and under 1, not {share}")
         self.field, self.batch_tokens, self.overlap, self.seed = field, batch_tokens, overlap, seed
         self.cache_dir = cache_dir
-        named = {"train": train, "val": val, "test": test}
-        self.spans = {split: find_spans(sources) for split, sources in named.items() if sources}
+        self.spans = {split: find_spans(sources) for split, sources in {"val": val, "test": test}.items() if sources}
         if train:
+            self.spans = {"train": find_spans(train, itertools.chain(*self.spans.values()))} | self.spans
             self.spans |= _hold_out(self.spans["train"], 0 if val else val_share, 0 if test else test_share)
         for split, spans in self.spans.items():
             log.info(f"{split}: {total_size(spans):,} bytes of {len(spans):,} file(s)")
@@ -91,7 +91,7 @@ def _hold_out(spans: list[Span], val_share: float, test_share: float) -> dict[st
     for split, part in parts.items():
         if not part:
             raise InputError(
-                f"data.train is too small to divide: its {split} part would be empty. Name data.val, or set "
-                "data.val_share=0 and data.test_share=0"
+                f"data.train is too small to divide, or has too few JSONL lines: its {split} part would be empty. "
+                "Name data.val, or set data.val_share=0 and data.test_share=0"
             )
     return parts

@@ -49,7 +49,9 @@ def _write(path: Path, dtype: np.dtype, spans: Sequence[Span], field: str, token
                 file.write(np.array(tokenizer.boundary, dtype).tobytes())
                 file.writelines(tokenizer.encode(chunk).astype(dtype).tobytes() for chunk in document)
             if not file.tell():
-                raise InputError(f'{spans[0].path}: no line has any text in its "{field}" field')
+                raise InputError(
+                    f'{spans[0].path}: from byte {spans[0].start} on, no line has any text in its "{field}" field'
+                )
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(path)

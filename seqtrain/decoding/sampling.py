@@ -1,6 +1,8 @@
 """Draws a label from a model's prediction."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +28,11 @@ class Sampling:
             raise InputError(f"decoding.temperature must be a number of at least 0, not {self.temperature!r}")
         if not isinstance(self.top_p, int | float) or not 0 < self.top_p <= 1:
             raise InputError(f"decoding.top_p must be above 0 and at most 1, not {self.top_p!r}")
+
+    def changed(self, options: Mapping[str, Any]) -> "Sampling":
+        if unknown := options.keys() - vars(self).keys():
+            raise InputError(f"a language model has no setting decoding.{min(unknown)}, only {', '.join(vars(self))}")
+        return replace(self, **options)
 
     def new_generator(self) -> torch.Generator:
         generator = torch.Generator()

@@ -174,3 +174,27 @@ def test_training_batches_have_one_shape_and_depend_on_the_seed_and_epoch_alone(
     assert epoch(0, 1).shape[1:] == (rows, 9)
     assert np.array_equal(epoch(0, 1), epoch(0, 1))
     assert not any(np.array_equal(epoch(0, 1), other) for other in (epoch(0, 2), epoch(1, 1)))
+
+
+def test_a_held_out_file_in_the_training_folder_is_not_trained_on(build, tmp_path):
+    for name in ("a", "dev", "held/test", "z"):
+        write(tmp_path / f"{name}.txt", name.encode() * 9)
+    data = build(train=tmp_path, val=f"{tmp_path}/held/../dev.txt", test=str(tmp_path / "held"))
+    assert documents(data, "train") == list(data.training_texts()) == [b"a" * 9, b"z" * 9]
+    on_purpose = build(train=tmp_path / "a.txt", val=str(tmp_path / "a.txt"))
+    assert documents(on_purpose, "train") == documents(on_purpose, "val") == [b"a" * 9]
+
+
+def test_linked_folders_are_read_once(build, tmp_path):
+    write(tmp_path / "corpus/a.txt", b"first")
+    write(tmp_path / "elsewhere/b.txt", b"second")
+    for name, target in [("more", "../elsewhere"), ("same", "../elsewhere"), ("up", ".")]:
+        (tmp_path / "corpus" / name).symlink_to(target)
+    assert documents(build(train=tmp_path / "corpus", val_share=0), "train") == [b"first", b"second"]
+
+
+def test_a_run_inside_the_corpus_is_refused(build, tmp_path):
+    write(tmp_path / "a.txt", b"text")
+    write(tmp_path / "run/checkpoints/last.ckpt", b"weights")
+    with pytest.raises(InputError, match="keep runs and models outside"):
+        build(train=tmp_path)

@@ -102,3 +102,18 @@ def test_labels_are_drawn_as_often_as_they_should_be(options, weights):
 def test_a_wrong_option_is_named(options):
     with pytest.raises(InputError, match=f"decoding.{next(iter(options))}"):
         ascii_generator().stream(**options)
+
+
+def test_a_final_space_begins_the_first_piece():
+    tokenizer = LosslessTokenizer.train([b"the cat sat on the mat"] * 9, "bpe", vocab_size=300)
+    model, windows = tiny_language_model(), []
+    model.forward = lambda window, _: windows.append(window[0].tolist()) or scores[None, None]
+    scores = torch.zeros(len(tokenizer) + 1)
+    scores[ord("x")], scores[tokenizer.encode(" cat").item()] = 2, 1
+    assert Generator(model, tokenizer).generate("the ", temperature=0, max_tokens=2) == "catx"
+    assert windows[1][1:] == tokenizer.encode("the cat").tolist()
+
+
+def test_an_unknown_setting_lists_the_known_ones():
+    with pytest.raises(InputError, match=r"no setting decoding\.max_new_tokens, only max_tokens, temperature"):
+        ascii_generator().generate(max_new_tokens=3)

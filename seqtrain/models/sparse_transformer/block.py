@@ -57,6 +57,10 @@ class SparseTransformerBlock(nn.Module):
 
     def forward(self, x: Tensor, cache: KeyValueCache | None = None, rotation: Tensor | None = None) -> Tensor:
         """`x` is (B, T, dim), and follows the positions in `cache`. Blocks may share one block's `rotation`."""
+        if x.dim() != 3 or x.shape[2] != self.attention.output.in_features:
+            raise ValueError(f"x must be (B, T, {self.attention.output.in_features}), got shape {tuple(x.shape)}")
+        if not isinstance(cache, KeyValueCache | None):
+            raise TypeError(f"cache must be a KeyValueCache or None, got {type(cache)}; a block takes no mask")
         before, after = _before_attention, _after_attention
         if self.compiles_training and self.training and cache is None:
             before, after = _compiled(before), _compiled(after)

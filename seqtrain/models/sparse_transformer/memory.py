@@ -19,7 +19,7 @@ class ProductKeyMemory(nn.Module):
         super().__init__()
         check_counts(keys=keys, heads=heads, top_k=top_k, key_dim=key_dim)
         if top_k > keys:
-            raise ValueError(f"top_k ({top_k}) cannot exceed keys ({keys})")
+            raise ValueError(f"a memory's top_k ({top_k}) cannot exceed its keys ({keys})")
         self.top_k = top_k
         self.query = nn.Linear(dim, heads * 2 * key_dim, bias=False)
         self.keys = nn.Parameter(torch.randn(heads, 2, keys, key_dim) * key_dim**-0.5)
