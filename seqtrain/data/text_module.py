@@ -48,16 +48,21 @@ class TextData(DataModule):
                 raise InputError(f"data.{name} must be at least 0 and under 1, not {share}")
         self.field, self.batch_tokens, self.overlap, self.seed = field, batch_tokens, overlap, seed
         self.cache_dir = cache_dir
-        named = {"train": train, "val": val, "test": test}
         self._set_spans = {
             split: {name: find_spans(part) for name, part in named_sets(sets).items()}
-            for split, sets in named.items()
+            for split, sets in {"val": val, "test": test}.items()
             if sets
         }
-        for name, whole in list(self._set_spans.get("train", {}).items()):
-            for split, part in _hold_out(whole, 0 if val else val_share, 0 if test else test_share).items():
+        held_out = [span for sets in self._set_spans.values() for spans in sets.values() for span in spans]
+        for name, sources in named_sets(train or {}).items():
+            parts = _hold_out(find_spans(sources, held_out), 0 if val else val_share, 0 if test else test_share)
+            for split, part in parts.items():
                 self._set_spans.setdefault(split, {})[name] = part
-        self.spans = {split: list(itertools.chain(*sets.values())) for split, sets in self._set_spans.items()}
+        self.spans = {
+            split: list(itertools.chain(*self._set_spans[split].values()))
+            for split in ("train", "val", "test")
+            if split in self._set_spans
+        }
         for split, spans in self.spans.items():
             log.info(f"{split}: {total_size(spans):,} bytes of {len(spans):,} file(s)")
 
@@ -112,7 +117,7 @@ def _hold_out(spans: list[Span], val_share: float, test_share: float) -> dict[st
     for split, part in parts.items():
         if not part:
             raise InputError(
-                f"data.train is too small to divide: its {split} part would be empty. Name data.val, or set "
-                "data.val_share=0 and data.test_share=0"
+                f"data.train is too small to divide, or has too few JSONL lines: its {split} part would be empty. "
+                "Name data.val, or set data.val_share=0 and data.test_share=0"
             )
     return parts
