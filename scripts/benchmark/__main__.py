@@ -9,6 +9,7 @@ import block_sparse
 import embedding_bag
 import language_model
 import monotonic
+import parakeet
 import sparse_step
 import torch
 import transducer
@@ -25,6 +26,7 @@ TABLES = {
     "chunkwise_attention": lambda device, _: monotonic.attention_cases(device, 4),
     "translator_step": lambda device, _: translator.step_cases(device),
     "language_model_step": lambda device, _: language_model.step_cases(device),
+    "parakeet_step": lambda device, _: parakeet.step_cases(device),
     "embedding_bag": lambda device, _: embedding_bag.tuned_cases(device, "uniform"),
     "embedding_bag_zipf": lambda device, _: embedding_bag.tuned_cases(device, "Zipf"),
     "embedding_bag_untuned": lambda device, _: embedding_bag.untuned_cases(device),

@@ -38,7 +38,7 @@ def load(
     model_class: type[nn.Module] | None = None,
     **decoding: Any,
 ) -> Any:
-    """Open a run directory, a checkpoint file, a model's folder or a hub name for inference, on the GPU if there is one.
+    """Open a run, a checkpoint file, a model's folder or a hub name for inference, on the GPU if there is one.
 
     The result is a `Recognizer`, a `Translator` or a `Generator`. `model_class` is needed for an architecture that is
     not built in. Other keywords replace the run's `decoding` settings.
