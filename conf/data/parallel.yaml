@@ -1,5 +1,7 @@
 # A split is a two-column .tsv file, or the prefix of the files PREFIX.<source> and PREFIX.<target>, or a list of them.
+# It may also be named sets of those, {new: X, old: Y}. Held-out sets are then scored apart as well as together.
 train: ???
+weights: null  # each named training set's share, as in {new: 3, old: 1}; null goes by their sizes
 val: ???  # null trains without validation
 test: null
 source: null  # the languages' file extensions, such as de and en

@@ -1,7 +1,7 @@
 """The data of a translation run."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,8 @@ from seqtrain.data.labels import LabelRows
 from seqtrain.data.module import DataModule
 from seqtrain.data.parallel_text import Pair, read_pairs
 from seqtrain.data.sampler import BatchPlan, LengthBatchSampler
-from seqtrain.data.sources import Sources
+from seqtrain.data.sets import named_sets
+from seqtrain.data.sources import Sets, Sources
 from seqtrain.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -58,9 +59,10 @@ class ParallelData(DataModule):
     def __init__(
         self,
         *,
-        train: Sources | None = None,
-        val: Sources | None = None,
-        test: Sources | None = None,
+        train: Sets | None = None,
+        val: Sets | None = None,
+        test: Sets | None = None,
+        weights: Mapping[str, float] | None = None,
         source: str | None = None,
         target: str | None = None,
         batch_tokens: int = 8192,
@@ -70,14 +72,16 @@ class ParallelData(DataModule):
         workers: int = 0,
         seed: int = 0,
     ) -> None:
-        super().__init__(workers)
+        super().__init__(workers, weights)
         self.source, self.target, self.batch_tokens, self.max_length = source, target, batch_tokens, max_length
         self._shuffling = {"buckets": buckets, "repeat": repeat, "seed": seed}
         named = {"train": train, "val": val, "test": test}
-        self.pairs = {split: read_pairs(names, source, target) for split, names in named.items() if names}
+        self.pairs = {
+            split: self._join(split, {name: self._read(part) for name, part in named_sets(sets).items()})
+            for split, sets in named.items()
+            if sets
+        }
         for split, pairs in self.pairs.items():
-            if not any(all(pair) for pair in pairs):
-                raise InputError(f"{named[split]}: every pair has an empty side")
             log.info("%s: %d sentence pairs", split, len(pairs))
 
     @property
@@ -91,11 +95,18 @@ class ParallelData(DataModule):
         for split, pairs in self.pairs.items():
             self.datasets[split] = dataset = ParallelDataset(pairs, tokenizer, few_shapes=split == "train")
             if split == "train":
+                items = self._epoch_items(dataset.targets.lengths, self._usable(dataset))
                 self.samplers[split] = LengthBatchSampler(
-                    dataset.widths, self.batch_tokens, among=self._usable(dataset), **self._shuffling
+                    dataset.widths, self.batch_tokens, among=items, **self._shuffling
                 )
             else:
                 self.samplers[split] = LengthBatchSampler(dataset.widths, self.batch_tokens)
+
+    def _read(self, sources: Sources) -> list[Pair]:
+        pairs = read_pairs(sources, self.source, self.target)
+        if not any(all(pair) for pair in pairs):
+            raise InputError(f"{sources}: every pair has an empty side")
+        return pairs
 
     def _usable(self, dataset: ParallelDataset) -> np.ndarray:
         sources, targets = dataset.sources.lengths - 1, dataset.targets.lengths - 1

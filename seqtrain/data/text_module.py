@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +12,11 @@ from seqtrain.data.errors import InputError
 from seqtrain.data.lossless_tokenizer import LosslessTokenizer
 from seqtrain.data.module import DataModule
 from seqtrain.data.sampler import LengthBatchSampler
-from seqtrain.data.sources import Sources
+from seqtrain.data.sets import consecutive_ranges, named_sets
+from seqtrain.data.sources import Sets
 from seqtrain.data.spans import Span, find_spans, portion, total_size
 from seqtrain.data.token_cache import cached_labels
-from seqtrain.data.windows import RandomWindows, ScoringWindows, Windows
+from seqtrain.data.windows import JoinedWindows, RandomWindows, ScoringWindows
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +29,10 @@ class TextData(DataModule):
     def __init__(
         self,
         *,
-        train: Sources | None = None,
-        val: Sources | None = None,
-        test: Sources | None = None,
+        train: Sets | None = None,
+        val: Sets | None = None,
+        test: Sets | None = None,
+        weights: Mapping[str, float] | None = None,
         val_share: float = 0.1,
         test_share: float = 0.0,
         field: str = "text",
@@ -40,16 +42,22 @@ class TextData(DataModule):
         workers: int = 0,
         seed: int = 0,
     ) -> None:
-        super().__init__(workers)
+        super().__init__(workers, weights)
         for name, share in {"val_share": val_share, "test_share": test_share, "overlap": overlap}.items():
             if not 0 <= share < 1:
                 raise InputError(f"data.{name} must be at least 0 and under 1, not {share}")
         self.field, self.batch_tokens, self.overlap, self.seed = field, batch_tokens, overlap, seed
         self.cache_dir = cache_dir
         named = {"train": train, "val": val, "test": test}
-        self.spans = {split: find_spans(sources) for split, sources in named.items() if sources}
-        if train:
-            self.spans |= _hold_out(self.spans["train"], 0 if val else val_share, 0 if test else test_share)
+        self._set_spans = {
+            split: {name: find_spans(part) for name, part in named_sets(sets).items()}
+            for split, sets in named.items()
+            if sets
+        }
+        for name, whole in list(self._set_spans.get("train", {}).items()):
+            for split, part in _hold_out(whole, 0 if val else val_share, 0 if test else test_share).items():
+                self._set_spans.setdefault(split, {})[name] = part
+        self.spans = {split: list(itertools.chain(*sets.values())) for split, sets in self._set_spans.items()}
         for split, spans in self.spans.items():
             log.info(f"{split}: {total_size(spans):,} bytes of {len(spans):,} file(s)")
 
@@ -67,16 +75,29 @@ class TextData(DataModule):
 
     def build_datasets(self, tokenizer: LosslessTokenizer, context: int, default_cache: Path) -> None:
         cache = Path(self.cache_dir or default_cache).expanduser()
-        for split, spans in self.spans.items():
-            labels = cached_labels(spans, self.field, tokenizer, cache)
-            windows: Windows
-            if split == "train":
-                windows, seed = RandomWindows(labels, context, self.batch_tokens), self.seed
-            else:
-                windows, seed = ScoringWindows(labels, context, self.overlap), None
+        for split, sets in self._set_spans.items():
+            streams = {name: cached_labels(spans, self.field, tokenizer, cache) for name, spans in sets.items()}
+            parts = {
+                name: RandomWindows(labels, context, self.batch_tokens)
+                if split == "train"
+                else ScoringWindows(labels, context, self.overlap)
+                for name, labels in streams.items()
+            }
+            self.sets[split] = consecutive_ranges({name: part.count for name, part in parts.items()})
+            self.datasets[split] = windows = JoinedWindows(list(parts.values()), tokenizer.boundary)
             lengths = np.full(windows.count, windows.length)
-            self.datasets[split] = windows
-            self.samplers[split] = LengthBatchSampler(lengths, self.batch_tokens, buckets=1, seed=seed)
+            if split != "train":
+                self.samplers[split] = LengthBatchSampler(lengths, self.batch_tokens, buckets=1)
+                continue
+            if short := [name for name, part in parts.items() if part.length < windows.length]:
+                raise InputError(f"the training set {short[0]} is shorter than the model's context, {context} tokens")
+            items = self._epoch_items(lengths)
+            items = np.resize(
+                items, len(items) + -len(items) % max(1, self.batch_tokens // windows.length)
+            )  # one shape
+            self.samplers[split] = LengthBatchSampler(
+                lengths, self.batch_tokens, among=items, buckets=1, seed=self.seed
+            )
 
 
 def _hold_out(spans: list[Span], val_share: float, test_share: float) -> dict[str, list[Span]]:

@@ -1,6 +1,7 @@
 """Cuts a stream of labels into the windows that a language model trains on and is scored on."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -68,3 +69,23 @@ class ScoringWindows(Windows):
         starts = np.minimum(indices * self._stride, self._last_start)
         previous_ends = np.where(indices > 0, (indices - 1) * self._stride + self.length, 0)
         return self._batch(plan.indices, starts, previous_ends - starts)
+
+
+class JoinedWindows(Dataset[WindowBatch]):
+    """The windows of several streams, numbered in turn. Short ones are padded with `boundary`, which is never scored."""
+
+    def __init__(self, parts: Sequence[Windows], boundary: int) -> None:
+        self._parts, self._boundary = parts, boundary
+        self._firsts = np.cumsum([0, *(part.count for part in parts)])
+        self.count, self.length = int(self._firsts[-1]), max(part.length for part in parts)
+
+    def __getitem__(self, plan: BatchPlan) -> WindowBatch:
+        indices = np.array(plan.indices)
+        owners = np.searchsorted(self._firsts, indices, side="right") - 1
+        labels = torch.full((len(indices), 1 + self.length), self._boundary)
+        first_scored = torch.zeros(len(indices), dtype=torch.int64)
+        for owner in np.unique(owners):
+            rows, part = np.flatnonzero(owners == owner), self._parts[owner]
+            batch = part[plan._replace(indices=(indices[rows] - self._firsts[owner]).tolist())]
+            labels[rows, : 1 + part.length], first_scored[rows] = batch.labels, batch.first_scored
+        return WindowBatch(labels, first_scored, torch.from_numpy(indices))
