@@ -82,7 +82,12 @@ class Transducer(nn.Module):
 
         An utterance too short for its transcript, which TDT and CTC can meet, adds nothing to that term.
         """
-        encoded, frame_counts = self.encode(audio, lengths)
+        return self.costs(*self.encode(audio, lengths), targets, target_lengths)
+
+    def costs(
+        self, encoded: Tensor, frame_counts: Tensor, targets: Tensor, target_lengths: Tensor
+    ) -> dict[str, Tensor]:
+        """As `forward`, given the output of `encode`."""
         costs = self.joint.costs(
             *self._joint_inputs(encoded, targets),
             targets,
