@@ -2,17 +2,21 @@
 
 import hashlib
 import json
+import logging
 import tempfile
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from seqtrain.data.errors import InputError
 from seqtrain.models.transducer import Transducer
 from seqtrain.training.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _FORMAT = 1  # raise it whenever the same weights and samples come to give other outputs
 _KEY = "encoded"
@@ -73,3 +77,16 @@ def _write(path: Path, output: Tensor) -> None:
         unfinished = Path(scratch, path.name)
         unfinished.write_bytes(save({_KEY: output.contiguous()}))
         unfinished.replace(path)
+
+
+def cache_encoder(model: nn.Module, config: Settings) -> None:
+    """Apply `finetune.cache_dir` to a model whose parts have been frozen."""
+    if not isinstance(model, Transducer):
+        raise InputError("finetune.cache_dir keeps the outputs of a speech encoder, and this model has none")
+    if config["finetune"]["unfreeze_after"] or any(weight.requires_grad for weight in model.encoder.parameters()):
+        raise InputError("cached outputs need an encoder that never trains; to train it, add finetune.cache_dir=null")
+    if config["data"]["gain_db"]:
+        raise InputError("a random gain makes every clip a new one: add data.gain_db=0, or finetune.cache_dir=null")
+    cache = EncoderCache(model, config["model"], Path(str(config["finetune"]["cache_dir"])).expanduser())
+    model.encoder_cache = cache
+    log.info("Keeping the encoder's outputs in %s; a clip is slow only the first time", cache.folder)
