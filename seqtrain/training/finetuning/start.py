@@ -11,6 +11,7 @@ from seqtrain.data.module import DataModule
 from seqtrain.data.vocabulary_extension import extended
 from seqtrain.training.checkpoint import Checkpoint
 from seqtrain.training.finetuning.adaptation import Adaptation
+from seqtrain.training.finetuning.encoder_cache import cache_encoder
 from seqtrain.training.finetuning.freezing import Freezing
 from seqtrain.training.finetuning.lora import Lora
 from seqtrain.training.finetuning.patterns import outline, select
@@ -46,6 +47,8 @@ def finetuning_task(task_class: type[Task], saved: Checkpoint, data: DataModule,
         sizes = {name: pruning[name] for name in ("density", "block_size")}
         config = config | {"model": config["model"] | {"feed_forward": config["model"]["feed_forward"] | sizes}}
     adaptations += _restrict(model, recipe, new, list(resized))
+    if recipe.get("cache_dir"):
+        cache_encoder(model, config)
 
     task = task_class(model, tokenizer, data, config)
     task.adaptations, task.learning_rates = adaptations, _learning_rates(model, recipe["learning_rates"])
