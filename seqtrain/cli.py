@@ -30,7 +30,17 @@ _COMMANDS = {
     "export": Command("write checkpoint=SOURCE to the folder output=DIR", "seqtrain.training.export:export"),
     "build": Command("compile the ops now; report compilers, GPU and cache", "seqtrain.ops.build:build_all"),
 }
-_PATH_SETTINGS = ("run_dir", "checkpoint", "input", "output", "data.train", "data.val", "data.test", "data.cache_dir", "finetune.cache_dir")
+_PATH_SETTINGS = (
+    "run_dir",
+    "checkpoint",
+    "input",
+    "output",
+    "data.train",
+    "data.val",
+    "data.test",
+    "data.cache_dir",
+    "finetune.cache_dir",
+)
 
 
 def main() -> None:
