@@ -6,6 +6,7 @@ import logging
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,8 +16,9 @@ from seqtrain.data.speech_dataset import SpeechBatch
 from seqtrain.data.speech_module import SpeechData
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.utterance import Utterance
-from seqtrain.decoding.recognizer import Recognizer
+from seqtrain.decoding.recognizer import Recognizer, Transcript
 from seqtrain.models.transducer import Transducer
+from seqtrain.training.minimum_wer import MinimumWer
 from seqtrain.training.normalization import named_normalization
 from seqtrain.training.settings import Settings, applying, construct
 from seqtrain.training.task import Task, spread_examples
@@ -25,6 +27,12 @@ from seqtrain.training.transcript_scores import TranscriptScores
 log = logging.getLogger(__name__)
 
 _NORMALIZATION_BATCHES = 20
+
+
+class _Heard(NamedTuple):
+    text: str
+    n_best: list[Transcript]
+    """Empty unless `decoding.n_best` is set."""
 
 
 class SpeechTask(Task):
@@ -42,6 +50,9 @@ class SpeechTask(Task):
         for split, utterances in data.utterances.items():
             if split != "train" and not any(self._normalization(utterance.text) for utterance in utterances):
                 raise InputError(f"no word of the {split} transcripts is left by {self._normalization}")
+        self._minimum_wer: MinimumWer | None = None
+        if "train" in data.splits and (mwer := (config.get("finetune") or {}).get("mwer")):
+            self._minimum_wer = construct("finetune.mwer", MinimumWer, mwer, model, tokenizer, self._normalization)
 
     def initialize_from_data(self) -> None:
         plans = itertools.islice(self.data.samplers["train"], _NORMALIZATION_BATCHES)
@@ -49,14 +60,25 @@ class SpeechTask(Task):
         self.model.features.fit_normalization((batch.audio, batch.audio_lengths) for batch in batches)
 
     def forward(self, batch: SpeechBatch) -> tuple[dict[str, Tensor], Tensor]:
-        costs = self.model(batch.audio, batch.audio_lengths, batch.targets, batch.target_lengths)
+        costs = (self._minimum_wer or self.model)(batch.audio, batch.audio_lengths, batch.targets, batch.target_lengths)
         return costs, (batch.target_lengths + 1).sum()
 
-    def infer(self, batch: SpeechBatch) -> list[str]:
-        return self._recognizer.transcribe_batch(batch.audio, batch.audio_lengths)
+    def infer(self, batch: SpeechBatch) -> list[_Heard]:
+        inputs = batch.audio, batch.audio_lengths
+        if self._recognizer.n_best is None:
+            return [_Heard(text, []) for text in self._recognizer.transcribe_batch(*inputs)]
+        return [_Heard(n_best[0].text, n_best) for n_best in self._recognizer.n_best_batch(*inputs)]
 
     def metrics(self, split: str) -> dict[str, float]:
-        return self._scores(split).rates()
+        scores = self._scores(split)
+        rates = scores.rates()
+        if self.trainer.state.fn == "fit":  # the rest would crowd the progress lines
+            return {name: rates[name] for name in ("wer", "cer")}
+        if self._recognizer.n_best is not None:
+            rates["oracle_wer"] = scores.oracle_wer(
+                [text for text, _ in heard.n_best] for _, heard in self._results(split)
+            )
+        return rates
 
     def rank(self, metrics: Mapping[str, Tensor]) -> float:
         return metrics["val/wer"].item()
@@ -68,26 +90,28 @@ class SpeechTask(Task):
         alignments.write_text("\n\n".join(self._scores(split).report(names)) + "\n", "utf-8", "surrogateescape")
         log.info("Scored with %s; see %s", self._normalization, alignments)
         with (folder / f"{split}_transcripts.jsonl").open("w", encoding="utf-8") as file:
-            for utterance, hypothesis in self._results(split):
-                entry = {
+            for utterance, heard in self._results(split):
+                entry: dict[str, Any] = {
                     "audio_filepath": str(utterance.path.absolute()),
                     "offset": utterance.offset,
                     "duration": utterance.duration,
                     "text": utterance.text,
-                    "pred_text": hypothesis,
+                    "pred_text": heard.text,
                 }
+                if heard.n_best:
+                    entry["n_best"] = [transcript._asdict() for transcript in heard.n_best]
                 print(json.dumps(entry, ensure_ascii=False), file=file)
 
     def describe_results(self, split: str, run_dir: Path) -> str:
         examples = spread_examples(self._results(split))
         source = source_names(self.config["data"][split])[0]
         command = shlex.join(["seqtrain", "predict", f"checkpoint={run_dir}", f"input={source}"])
-        lines = [f"  said:  {utterance.text}\n  heard: {hypothesis}\n" for utterance, hypothesis in examples]
+        lines = [f"  said:  {utterance.text}\n  heard: {heard.text}\n" for utterance, heard in examples]
         return "\n".join([f"Some {split} transcripts:\n", *lines, f"Try next:\n  {command}"])
 
     def _scores(self, split: str) -> TranscriptScores:
-        pairs = ((utterance.text, hypothesis) for utterance, hypothesis in self._results(split))
+        pairs = ((utterance.text, heard.text) for utterance, heard in self._results(split))
         return TranscriptScores(pairs, self._normalization)
 
-    def _results(self, split: str) -> list[tuple[Utterance, str]]:
-        return [(self.data.utterances[split][index], text) for index, text in sorted(self.results[split].items())]
+    def _results(self, split: str) -> list[tuple[Utterance, _Heard]]:
+        return [(self.data.utterances[split][index], heard) for index, heard in sorted(self.results[split].items())]

@@ -18,6 +18,14 @@ class TranscriptScores:
     def rates(self) -> dict[str, float]:
         return ErrorCounts.total(self.words).rates("wer") | ErrorCounts.total(self.characters).rates("cer")
 
+    def oracle_wer(self, alternatives: Iterable[Sequence[str]]) -> float:
+        """The WER if each hypothesis were replaced by the best of its alternatives."""
+        fewest = (
+            min(ErrorCounts.between(said.split(), self._normalization(text).split()).errors for text in texts)
+            for (said, _), texts in zip(self._pairs, alternatives, strict=True)
+        )
+        return sum(fewest) / ErrorCounts.total(self.words).length
+
     def report(self, names: Sequence[str]) -> Iterator[str]:
         """A paragraph of totals, then one with each named pair's alignment."""
         words, characters = ErrorCounts.total(self.words), ErrorCounts.total(self.characters)

@@ -7,6 +7,7 @@ from seqtrain.data.audio import resample
 from seqtrain.data.errors import InputError
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.decoding.recognizer import Recognizer
+from seqtrain.decoding.transducer_beam import beam_search
 from tests.models.tiny import SAMPLE_RATE, random_audio, tiny_transducer
 
 
@@ -26,6 +27,28 @@ def test_a_list_is_transcribed_in_order_whatever_the_batching():
     assert recognizer.transcribe(clips) == one_by_one
     assert recognizer.transcribe(clips, batch_seconds=0.4) == one_by_one
     assert recognizer.transcribe([]) == []
+
+
+@pytest.mark.parametrize("durations", [None, [0, 1, 2]])
+def test_n_best_lists_add_up_the_spellings_of_each_text(device, durations):
+    greedy, clips = tiny_recognizer(device, durations=durations), [clip(length) for length in (900, 0, 500)]
+    model, tokenizer = greedy.model, greedy.tokenizer
+    model.joint.output.bias.data[[model.blank, *tokenizer.encode("o")]] += 2  # "o", "▁o" and "o▁" all read "o"
+    recognizer = Recognizer(model, tokenizer, beam_size=16)
+    lists = recognizer.transcribe_n_best(clips)
+    assert recognizer.transcribe(clips) == [transcripts[0].text for transcripts in lists]
+    assert [text for text, _ in lists[0]] == [text for text, _ in recognizer.transcribe_n_best(clips[0])]
+    assert Recognizer(model, tokenizer, beam_size=16, n_best=2).transcribe_n_best(clips) == [x[:2] for x in lists]
+
+    audio = torch.from_numpy(clips[0])[None].to(device)
+    (beam,) = beam_search(model, *model.encode(audio, torch.tensor([900], device=device)), 16)
+    assert len(lists[0]) < len(beam)
+    assert [score for _, score in lists[0]] == sorted((score for _, score in lists[0]), reverse=True)
+    for text, score in lists[0]:
+        spellings = [hypothesis.score for hypothesis in beam if tokenizer.decode(hypothesis.labels) == text]
+        assert score == pytest.approx(np.logaddexp.reduce(spellings), abs=1e-3)
+    with pytest.raises(InputError, match="greedy search has no N-best list"):
+        greedy.transcribe_n_best(clips)
 
 
 def test_files_arrays_and_tensors_agree(device, tmp_path):

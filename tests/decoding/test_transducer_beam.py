@@ -39,7 +39,7 @@ def joint_inputs(model, encoded, labels):
 def log_likelihood_by_definition(model, encoded, labels):
     encoder, predictor, *rest = joint_inputs(model, encoded, labels)
     logits = torch.cat(model.joint(encoder[:, :, None], predictor[:, None]), dim=-1)
-    return -reference.rnnt_costs(logits, *rest, durations=model.joint.durations, sigma=model.joint.sigma).item()
+    return -reference.rnnt_costs(logits, *rest, durations=model.joint.durations, sigma=model.joint.sigma)[0]
 
 
 @every_joint
@@ -49,7 +49,7 @@ def test_a_beam_that_holds_everything_finds_every_transcript_and_its_likelihood(
     found = beam_search(model, encoded, frame_counts, beam_size=100, max_labels=3)
     for hypotheses, item, count in zip(found, encoded, frame_counts.tolist(), strict=True):
         transcripts = [labels for size in range(4) for labels in itertools.product(range(2), repeat=size)]
-        scores = {labels: log_likelihood_by_definition(model, item[:count], labels) for labels in transcripts}
+        scores = {labels: log_likelihood_by_definition(model, item[:count], labels).item() for labels in transcripts}
         possible = sorted((labels for labels in scores if scores[labels] > -torch.inf), key=scores.get, reverse=True)
         assert [tuple(hypothesis.labels) for hypothesis in hypotheses] == possible
         assert [hypothesis.score for hypothesis in hypotheses] == pytest.approx([*map(scores.get, possible)], abs=1e-9)

@@ -74,6 +74,32 @@ def test_predict_takes_files_and_folders_with_awkward_names(command, trained_run
         assert capsys.readouterr().out.splitlines() == expected
 
 
+def test_predict_and_evaluate_give_the_same_n_best_lists(command, trained_run, manifest, utterances, tmp_path, capsys):
+    search = [f"checkpoint={trained_run}", "decoding.beam_size=4"]
+    command("predict", *search, f"input={manifest}")
+    assert capsys.readouterr().out.splitlines() == [f"{item.name}\t{item.text}" for item in utterances]
+    command("predict", *search, "decoding.n_best=2", f"input={manifest}")
+    rows = [line.split("\t") for line in capsys.readouterr().out.splitlines()]
+    assert [row[:2] for row in rows] == [[item.name, rank] for item in utterances for rank in "12"]
+
+    entries = [json.loads(line) for line in manifest.read_text().splitlines()]
+    runners_up = [entry | {"text": row[3]} for entry, row in zip(entries, rows[1::2], strict=True)]
+    (tmp_path / "m.jsonl").write_text("\n".join(map(json.dumps, runners_up)))
+    command(
+        "evaluate",
+        *search,
+        "decoding.n_best=2",
+        f"data.test={tmp_path}/m.jsonl",
+        f"run_dir={tmp_path}",
+        "data.workers=0",
+    )
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["test/oracle_wer"] == 0 < metrics["test/wer"]
+    lines = (tmp_path / "test_transcripts.jsonl").read_text().splitlines()
+    written = [transcript for line in lines for transcript in json.loads(line)["n_best"]]
+    assert written == [{"text": text, "score": pytest.approx(float(score), abs=1e-3)} for *_, score, text in rows]
+
+
 def test_predict_needs_only_the_checkpoint_and_no_compiler(trained_run, manifest, utterances, tmp_path):
     shutil.copy(trained_run / "checkpoints" / "best.ckpt", tmp_path / "model.ckpt")
     environment = os.environ | {"PATH": "", "CXX": "/nonexistent", "SEQTRAIN_CACHE_DIR": str(tmp_path / "cache")}
@@ -98,6 +124,9 @@ def test_load_transcribes_and_aligns(trained_run, utterances, device):
         ("checkpoint=nowhere", "no such checkpoint"),
         ("input=nowhere.wav", "no such file"),
         (f"input={__file__}", "cannot read the audio"),
+        ("decoding.beam_size=0", "beam_size must lie between 1 and"),
+        ("decoding.n_best=3", "set decoding.beam_size to 3 or more"),
+        ("decoding.n_best=all", "n_best must be a whole number"),
         ("device=abacus", "device settings"),
     ],
 )

@@ -46,6 +46,11 @@ def test_rates_are_of_the_whole_set():
     }
 
 
+def test_the_oracle_takes_each_list_at_its_best():
+    scores = TranscriptScores([("A b c", "x"), ("d", "e")], named_normalization("lower"))
+    assert scores.oracle_wer([["x", "a B", "a"], ["e", "d"]]) == 1 / 4
+
+
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [

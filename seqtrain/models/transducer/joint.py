@@ -60,7 +60,7 @@ class Joint(nn.Module):
         fastemit_lambda: float = 0.0,
         delay_penalty: float = 0.0,
     ) -> Tensor:
-        """Each transcript's negative log-likelihood, (B,)."""
+        """Each transcript's negative log-likelihood: (B,), or (B, N) for targets (B, N, U)."""
         return ops.rnnt_joint_loss(
             encoder,
             predictor,
