@@ -30,7 +30,7 @@ _COMMANDS = {
     "export": Command("write checkpoint=SOURCE to the folder output=DIR", "seqtrain.training.export:export"),
     "build": Command("compile the ops now; report compilers, GPU and cache", "seqtrain.ops.build:build_all"),
 }
-_PATH_SETTINGS = ("run_dir", "checkpoint", "input", "output", "data.train", "data.val", "data.test", "data.cache_dir")
+_PATH_SETTINGS = ("run_dir", "checkpoint", "input", "output", "data.train", "data.val", "data.test", "data.cache_dir", "finetune.cache_dir")
 
 
 def main() -> None:
@@ -90,7 +90,7 @@ def _as_override(argument: str, sweeping: bool) -> str:
     key, _, value = argument.partition("=")
     if key.startswith("trainer."):
         return f"++{argument}"
-    is_plain_path = key in _PATH_SETTINGS and value not in ("", "null") and not value.startswith(("[", "'", '"'))
+    is_plain_path = key in _PATH_SETTINGS and value not in ("", "null") and not value.startswith(("[", "{", "'", '"'))
     if is_plain_path and not (sweeping and "," in value):
         escaped = value.replace('"', '\\"')
         return f'{key}="{escaped}"'

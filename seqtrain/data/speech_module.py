@@ -1,13 +1,14 @@
 """The data of a speech recognition run."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from seqtrain.data.corpus import read_corpus
 from seqtrain.data.errors import InputError
 from seqtrain.data.module import DataModule
 from seqtrain.data.sampler import LengthBatchSampler
-from seqtrain.data.sources import Sources
+from seqtrain.data.sets import named_sets
+from seqtrain.data.sources import Sets, Sources
 from seqtrain.data.speech_dataset import SpeechDataset
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.utterance import Utterance
@@ -21,9 +22,10 @@ class SpeechData(DataModule):
     def __init__(
         self,
         *,
-        train: Sources | None = None,
-        val: Sources | None = None,
-        test: Sources | None = None,
+        train: Sets | None = None,
+        val: Sets | None = None,
+        test: Sets | None = None,
+        weights: Mapping[str, float] | None = None,
         batch_seconds: float = 200.0,
         buckets: int = 30,
         repeat: int = 1,
@@ -36,21 +38,30 @@ class SpeechData(DataModule):
         workers: int = 0,
         seed: int = 0,
     ) -> None:
-        super().__init__(workers)
+        super().__init__(workers, weights)
         self.speeds, self.gain_db, self.pad_seconds, self.cache_seconds = speeds, gain_db, pad_seconds, cache_seconds
         self.utterances: dict[str, list[Utterance]] = {}
         for split, sources in {"train": train, "val": val, "test": test}.items():
             if not sources:
                 continue
-            utterances = read_corpus(sources)
-            if split == "train":
-                utterances = _within_limits(utterances, min_duration, max_duration)
-            elif not any(utterance.text for utterance in utterances):
-                raise InputError(f"{sources}: every transcript is empty, so there is no error rate to measure")
+            sets = {
+                name: _within_limits(read_corpus(part), min_duration, max_duration)
+                if split == "train"
+                else _held_out(part)
+                for name, part in named_sets(sources).items()
+            }
+            utterances = self._join(split, sets)
             durations = [utterance.duration for utterance in utterances]
             self.utterances[split] = utterances
             self.samplers[split] = (
-                LengthBatchSampler(durations, batch_seconds, buckets=buckets, repeat=repeat, seed=seed)
+                LengthBatchSampler(
+                    durations,
+                    batch_seconds,
+                    among=self._epoch_items(durations),
+                    buckets=buckets,
+                    repeat=repeat,
+                    seed=seed,
+                )
                 if split == "train"
                 else LengthBatchSampler(durations, batch_seconds)
             )
@@ -74,6 +85,13 @@ class SpeechData(DataModule):
                 pad_seconds=self.pad_seconds,
                 cache_seconds=self.cache_seconds,
             )
+
+
+def _held_out(sources: Sources) -> list[Utterance]:
+    utterances = read_corpus(sources)
+    if not any(utterance.text for utterance in utterances):
+        raise InputError(f"{sources}: every transcript is empty, so there is no error rate to measure")
+    return utterances
 
 
 def _within_limits(utterances: list[Utterance], shortest: float, longest: float) -> list[Utterance]:

@@ -35,7 +35,7 @@ class Regression(Task):
         torch.manual_seed(0)
         model = nn.Sequential(EmbeddingBag(60, 8, sparse=sparse), nn.Linear(8, 1))
         config = {"optim": OPTIM | {"average_decay": 0.5}, "cuda_graphs": True}
-        super().__init__(model, Mock(state=dict), None, config)
+        super().__init__(model, Mock(state=dict), Mock(sets={"val": {}}), config)
 
     def forward(self, batch):
         return {"loss": (self.model(batch.rows).float() - batch.targets).square().sum()}, batch.indices[-1] + 1
