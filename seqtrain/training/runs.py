@@ -72,12 +72,13 @@ def train(config: Settings) -> None:
 def evaluate(config: Settings) -> None:
     """Score a checkpoint on `data.test`."""
     saved = Checkpoint.read(config["checkpoint"])
-    task_class = _task_class(saved.config)
+    settings = saved.config | given({"normalization": config["normalization"]})
+    task_class = _task_class(settings)
     model, tokenizer = restore(saved)
     inherited = {name: saved.config["data"][name] for name in task_class.inherited_data}
     data = _read_data(task_class, inherited | given(config["data"]), needed="test")
     decoding = saved.config.get("decoding", {}) | given(config["decoding"])
-    task = task_class(model, tokenizer, data, saved.config | {"decoding": decoding})
+    task = task_class(model, tokenizer, data, settings | {"decoding": decoding})
     plot = None if config["plot"] is None else task.plotter("test", config["plot"])
     trainer = build_trainer(config["trainer"])
 
@@ -108,6 +109,8 @@ def _source(config: Settings) -> Checkpoint | None:
 def _task_class(config: Settings) -> type[Task]:
     if config["task"] not in _TASKS:
         raise InputError(f"task must be one of {', '.join(_TASKS)}, not {config['task']!r}")
+    if config["task"] != "speech" and config.get("normalization", "none") != "none":
+        raise InputError(f"normalization is for scoring speech, not {config['task']}")
     for name, other in _TASKS.items():
         if name != config["task"] and other.architecture == config["model"]["architecture"]:
             raise InputError(f"model= names a {other.architecture}, but the experiment's task is {config['task']}")
