@@ -26,7 +26,7 @@ def from_tokenizer_json(description: Json, size: int) -> Tokenizer:
 
     proto = ModelProto()
     proto.trainer_spec.model_type, proto.trainer_spec.unk_surface = kind, ""
-    for piece in map(pieces.get, range(size)):
+    for piece in (pieces[label] for label in range(size)):
         role = _Piece.NORMAL
         if piece in added:
             role = _Piece.CONTROL if added[piece]["special"] else _Piece.USER_DEFINED
