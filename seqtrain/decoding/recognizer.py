@@ -23,7 +23,7 @@ Audio = str | os.PathLike[str] | Utterance | np.ndarray | Tensor
 
 T = TypeVar("T")
 
-_WIDEST_BEAM = 256  # merging takes memory in the square of the width
+_WIDEST_BEAM = 256  # a step's candidates grow with the square of the width
 
 
 class Transcript(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor
 from seqtrain.models.transducer import Transducer
 from seqtrain.models.transducer.predictor import PredictorState
 
-# In one step a node is reached by a blank, by a label and by waiting, so this many candidates a slot fill the beam.
+# In one step a node is reached by one blank, by one label and by waiting. So many candidates a slot fill the beam.
 _WAYS_INTO_A_NODE = 3
 _NEVER = torch.iinfo(torch.int64).max
 _HASH_FACTOR = 0x5851F42D4C957F2D
@@ -40,7 +40,7 @@ class _Beam(NamedTuple):
     """The label that it gained in that step, or the blank."""
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def beam_search(
     model: Transducer,
     encoded: Tensor,
@@ -151,10 +151,15 @@ class _Lattice:
 
 def _merge_and_prune(candidates: _Beam, beam_size: int) -> _Beam:
     """The first candidate on each node takes the probability of them all."""
-    node = candidates.labels_hash + candidates.frame
-    same = node[:, :, None] == node[:, None]
-    merged = torch.where(same, candidates.score[:, None], -torch.inf).logsumexp(dim=-1)
-    score, kept = merged.masked_fill(same.tril(-1).any(dim=-1), -torch.inf).topk(beam_size)
+    node, order = (candidates.labels_hash + candidates.frame).sort(dim=1, stable=True)
+    score = candidates.score.gather(1, order)
+    merged = score.clone()
+    for shift in range(1, _WAYS_INTO_A_NODE):
+        others = torch.where(node[:, shift:] == node[:, :-shift], score[:, shift:], -torch.inf)
+        merged[:, :-shift] = merged[:, :-shift].logaddexp(others)
+    merged[:, 1:].masked_fill_(node[:, 1:] == node[:, :-1], -torch.inf)
+    score, kept = merged.topk(beam_size)
+    kept = order.gather(1, kept)
     return _Beam(score, *(field.gather(1, kept) for field in candidates[1:]))
 
 
