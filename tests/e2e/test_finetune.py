@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import seqtrain
+from seqtrain.data.parallel_text import read_pairs
 from seqtrain.training.checkpoint import Checkpoint
 
 LINE = "Sing, O goddess: the anger of Achilles.\n"
@@ -57,7 +58,7 @@ def test_a_run_starts_from_the_checkpoint_whatever_the_experiments_model(
         f"checkpoint={trained_run}",
         *data,
         *rates,
-        "model.joint.dropout=0.2",
+        "model.joint={dropout:0.2}",
     )
     source, result = Checkpoint.read(trained_run), Checkpoint.read(run_dir := tmp_path / "runs/asr-full")
     source.config["model"]["joint"]["dropout"] = 0.2
@@ -84,22 +85,38 @@ def test_domain_adapts_the_encoders_matrices_alone_and_learns_new_letters(
     assert scores["val/wer"] == pytest.approx((scores["val/old/wer"] + scores["val/new/wer"]) / 2)
 
 
-def test_simultaneous_keeps_the_offline_model_and_learns_to_hurry(command, tmp_path):
-    common = [
-        "experiment=translate_demo",
-        "data.train=demo:val",
-        "data.test=null",
-        "data.batch_tokens=256",
-        "logger=[]",
-    ]
-    offline = ["model.policy.kind=offline", "model.encoder_layers=1", "model.decoder_layers=1", "trainer.max_steps=60"]
-    command("train", *common, *offline, f"run_dir={tmp_path}/offline")
-    recipe = ["finetune=simultaneous", f"checkpoint={tmp_path}/offline", "model.latency.mean_weight=1"]
-    steps = ["trainer.max_steps=30", "trainer.num_sanity_val_steps=0", "finetune.freeze=[encoder]"]
-    command("train", *common, *recipe, *steps, f"run_dir={tmp_path}/hurried")
-    assert seqtrain.load(tmp_path / "hurried").model.policy.is_learned
-    assert not any(name.startswith("encoder.") for name in changed(tmp_path / "offline", tmp_path / "hurried"))
-    assert metrics(tmp_path / "hurried")["val/dal"] < metrics(tmp_path / "offline")["val/dal"] / 2
+@pytest.fixture(scope="module")
+def translation(command, tmp_path_factory):
+    pairs = tmp_path_factory.mktemp("pairs") / "eight.tsv"
+    pairs.write_text(
+        "".join(f"{source}\t{target}\n" for source, target in read_pairs("demo:val", None, None)[:8]), "utf-8"
+    )
+    common = ["experiment=translate_demo", f"data.train={pairs}", f"data.val={pairs}", "data.test=null", "logger=[]"]
+    return lambda run_dir, *overrides: command("train", f"run_dir={run_dir}", *common, "data.buckets=1", *overrides)
+
+
+@pytest.fixture(scope="module")
+def offline(translation, tmp_path_factory):
+    small = ["model.policy.kind=offline", "model.encoder_layers=1", "model.decoder_layers=1", "trainer.max_steps=60"]
+    translation(run_dir := tmp_path_factory.mktemp("offline"), *small)
+    return run_dir
+
+
+def test_simultaneous_keeps_the_offline_model_and_learns_to_hurry(translation, offline, device, tmp_path):
+    recipe = ["finetune=simultaneous", f"checkpoint={offline}", "model.latency.mean_weight=1", "trainer.max_steps=30"]
+    translation(tmp_path, *recipe, "finetune.freeze=[encoder]", f"trainer.accelerator={device.type}")
+    assert seqtrain.load(tmp_path).model.policy.is_learned
+    assert not any(name.startswith("encoder.") for name in changed(offline, tmp_path))
+    assert metrics(tmp_path)["val/dal"] < metrics(offline)["val/dal"] / 2
+
+
+def test_a_translator_with_an_extended_vocabulary_still_translates(translation, offline, tmp_path):
+    recipe = ["finetune=full", f"checkpoint={offline}", "finetune.vocabulary=extend", "data.train=demo:test"]
+    translation(tmp_path, *recipe, "trainer.max_steps=1", "trainer.num_sanity_val_steps=0")
+    translator = seqtrain.load(tmp_path)
+    assert len(translator.tokenizer) > len(seqtrain.load(offline).tokenizer)
+    assert translator.model.ends_word.tolist() == [*translator.tokenizer.ends_word, False]
+    assert metrics(tmp_path)["val/bleu"] > 0.9 * metrics(offline)["val/bleu"] > 50
 
 
 def test_prune_saves_a_sparse_model_that_scores_as_it_was_validated(language, dense, device, tmp_path):
@@ -169,6 +186,7 @@ def test_a_part_that_is_replaced_need_not_fit(tune, trained_run, tmp_path):
         ("finetune=full model.joint.dim=24", "the shapes differ in joint"),
         ("finetune=full model.encoder.layers=3", "the checkpoint lacks encoder.blocks"),
         ("finetune=full model.features.hop_ms=20", "part of the checkpoint's architecture"),
+        ("finetune=full ~model.encoder.bias", "give a setting its whole value"),
         ("finetune=full tokenizer.kind=bpe", "finetune.vocabulary=new"),
         ("finetune=full finetune.freeze=[encoder,decoder]", "'decoder' matches no parameter"),
         ("finetune=full finetune.freeze=[*]", "nothing to train"),

@@ -1,13 +1,12 @@
 """The settings of a run that starts from a checkpoint."""
 
 import copy
-import functools
 import logging
-import operator
 from collections.abc import Iterator
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from seqtrain.data.errors import InputError
 from seqtrain.training.settings import Settings
@@ -39,8 +38,11 @@ def inherit(config: Settings, saved: Settings, inherited_data: tuple[str, ...]) 
     if "model" in typed:
         raise InputError("the architecture comes from the checkpoint: leave out model=")
     changes = dict(_leaves(recipe.get("model") or {}))
-    for name in (name.removeprefix("model.") for name in typed if name.startswith("model.")):
-        changes |= _leaves({name: functools.reduce(operator.getitem, name.split("."), config["model"])})
+    resolved = dict(_leaves(config["model"], "model."))
+    for name in (name for name in typed if name.startswith("model.")):
+        if name not in resolved:
+            raise InputError(f"{name} cannot be changed in that way when fine-tuning: give a setting its whole value")
+        changes[name.removeprefix("model.")] = resolved[name]
     config = config | {
         "model": _changed(saved["model"], changes),
         "decoding": saved.get("decoding", {}) | config.get("decoding", {}),
@@ -56,7 +58,8 @@ def inherit(config: Settings, saved: Settings, inherited_data: tuple[str, ...]) 
 def _typed_settings() -> list[str]:
     """The names on the command line. Only they tell a user's `model.*` from the experiment's, which do not apply."""
     overrides = HydraConfig.get().overrides.task if HydraConfig.initialized() else []
-    return [override.partition("=")[0].lstrip("+") for override in overrides]
+    parsed = OverridesParser.create().parse_overrides(list(overrides))
+    return [name for name, _ in _leaves({override.key_or_group: override.value() for override in parsed})]
 
 
 def _leaves(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
