@@ -3,11 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from seqtrain.data.errors import InputError
 from seqtrain.data.tokenizer import Tokenizer
-from seqtrain.data.tokenizer_json import from_tokenizer_json, to_tokenizer_json
 from seqtrain.models.transducer import Transducer
 from seqtrain.models.transducer.nemo_features import NemoFilterbank
 from seqtrain.training.pretrained import parakeet_config
@@ -23,6 +20,10 @@ _DEFAULT_OPTIM = Path(__file__).parents[2] / "conf" / "optim" / "adamw.yaml"
 
 def read_parakeet(folder: Path, config: Json) -> dict[str, Any]:
     """The fields of a checkpoint."""
+    import yaml  # this and protobuf would slow the start of every command
+
+    from seqtrain.data.tokenizer_json import from_tokenizer_json
+
     processor, description = read_json(folder / PROCESSOR), read_json(folder / TOKENIZER)
     try:
         model = parakeet_config.model_settings(config, processor["feature_extractor"])
@@ -38,6 +39,8 @@ def read_parakeet(folder: Path, config: Json) -> dict[str, Any]:
 
 def write_parakeet(folder: Path, settings: Settings, model: Transducer, tokenizer: Tokenizer) -> None:
     """For a model that `fits_parakeet`. A CTC head, which only training uses, is left out."""
+    from seqtrain.data.tokenizer_json import to_tokenizer_json
+
     assert isinstance(model.features, NemoFilterbank)
     description = to_tokenizer_json(tokenizer, _BLANK)
     specials = {token["content"]: token["id"] for token in description["added_tokens"] if token["special"]}

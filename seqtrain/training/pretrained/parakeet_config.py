@@ -34,8 +34,8 @@ _SPEC_AUGMENT = {"freq_masks": 2, "freq_width": 27, "time_masks_per_frame": 0.01
 
 def model_settings(config: Json, extractor: Json) -> Settings:
     """From `config.json` and the feature extractor's part of `processor_config.json`."""
-    encoder, rate = config["encoder_config"], extractor["sampling_rate"]
-    window_ms, hop_ms = (1000 * extractor[name] / rate for name in ("win_length", "hop_length"))
+    encoder, rate = config["encoder_config"], int(extractor["sampling_rate"])
+    window_ms, hop_ms = (1000 * int(extractor[name]) / rate for name in ("win_length", "hop_length"))
     required = _FIXED | {
         "convolution_bias": encoder["attention_bias"],
         "blank_token_id": config["vocab_size"] - 1,
@@ -51,7 +51,7 @@ def model_settings(config: Json, extractor: Json) -> Settings:
         "features": {
             "kind": "nemo",
             "sample_rate": rate,
-            "mel_bins": extractor["feature_size"],
+            "mel_bins": int(extractor["feature_size"]),
             "window_ms": window_ms,
             "hop_ms": hop_ms,
             "preemphasis": extractor["preemphasis"] or 0.0,
