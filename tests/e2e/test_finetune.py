@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import seqtrain
 from seqtrain.data.parallel_text import read_pairs
 from seqtrain.training.checkpoint import Checkpoint
+from tests.models.tiny_parakeet import save_tiny_parakeet
 
 LINE = "Sing, O goddess: the anger of Achilles.\n"
 
@@ -83,6 +84,17 @@ def test_domain_adapts_the_encoders_matrices_alone_and_learns_new_letters(
     scores = metrics(run_dir)
     assert scores["val/old/wer"] < scores["val/new/wer"]
     assert scores["val/wer"] == pytest.approx((scores["val/old/wer"] + scores["val/new/wer"]) / 2)
+
+
+@pytest.mark.parametrize("vocabulary", ["extend", "new"])
+def test_parakeet_takes_another_vocabulary_and_keeps_its_blank_and_durations(tune, manifest, vocabulary, tmp_path):
+    (new := tmp_path / "new.jsonl").write_text(manifest.read_text().replace("one", "jedną"), "utf-8")
+    source = save_tiny_parakeet(tmp_path / "parakeet")
+    recipe = ["finetune=domain", f"finetune.vocabulary={vocabulary}", "optim.lr=0", "trainer.max_steps=1"]
+    tune(*recipe, f"checkpoint={source}", f"data.train={new}", "data.val=null")
+    before, after = (seqtrain.load(path, device="cpu") for path in (source, tmp_path / "run"))
+    assert after.tokenizer.decode(after.tokenizer.encode("two jedną")) == "two jedną"
+    assert_close(*(model.joint.output.weight[model.blank :] for model in (after.model, before.model)))
 
 
 @pytest.fixture(scope="module")

@@ -34,6 +34,7 @@ def carry_rows(
     old_labels = {piece: label for label, piece in enumerate(_pieces(old))}
     shared = {label: old_labels[piece] for label, piece in enumerate(_pieces(new)) if piece in old_labels}
     log.info(f"Vocabulary: {len(shared)} pieces kept, {len(new) - len(shared)} new, {len(old) - len(shared)} dropped")
+    labels_moved = any(label != old_label for label, old_label in shared.items())
     carried = {}
     for name in _BY_LABEL:
         if name not in weights or name not in fresh or weights[name].shape[1:] != fresh[name].shape[1:]:
@@ -43,9 +44,9 @@ def carry_rows(
             rows[: len(new)] += source[: len(old)].mean(0)
         rows[list(shared)] = source[list(shared.values())]
         others = min(len(source) - len(old), len(rows) - len(new))  # either may end in padding
-        if name == _NGRAM_TABLE and any(label != old_label for label, old_label in shared.items()):
+        if name == _NGRAM_TABLE and (labels_moved or len(source) - len(old) != len(rows) - len(new)):
             others = 2  # the boundary and the hidden label, without the n-grams, which are hashes of the labels
-            log.info("The n-grams start afresh, since the pieces have other labels")
+            log.info("Any n-grams start afresh, since they now hash to other rows")
         rows[len(new) : len(new) + others] = source[len(old) : len(old) + others]
         carried[name] = rows
     return carried

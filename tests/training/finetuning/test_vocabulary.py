@@ -55,6 +55,16 @@ def test_shared_pieces_the_blank_and_the_durations_keep_their_logits():
     assert_close(logits(target, new), logits(source, old))
 
 
+def test_ngrams_start_afresh_once_the_labels_move():
+    old, new = (LosslessTokenizer.train(map(str.encode, texts), "bpe", 285) for texts in (OLD, NEW))
+    source, fresh = tiny_language_model(len(old)).state_dict(), tiny_language_model(len(new)).state_dict()
+    name = "embedding.table.weight"
+    fresh[name].zero_()
+    table = carry_rows(source, fresh, old, new)[name]
+    assert_close(table[[0, new.boundary]], source[name][[0, old.boundary]])
+    assert not table[new.boundary + 2 :].any()
+
+
 @pytest.mark.parametrize("kind", ["bytes", "bpe"])
 def test_an_extended_language_model_keeps_its_logits_and_ngrams(kind):
     old = LosslessTokenizer.train(map(str.encode, OLD), kind, 280)
