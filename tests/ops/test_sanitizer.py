@@ -28,7 +28,7 @@ def test_kernels_are_clean(tool, pytestconfig):
     run_every_kernel()  # builds here, since the sanitizer would slow the compilers too
     # initcheck must see torch's kernels write the inputs.
     only_ours = [] if tool == "initcheck" else ["--kernel-name", "kns=seqtrain"]
-    options = [*only_ours, "--num-cuda-barriers", "128", "--error-exitcode", "1"]  # it guesses too few barriers
+    options = [*only_ours, "--num-cuda-barriers", "1024", "--error-exitcode", "1"]  # it guesses too few barriers
     result = subprocess.run(
         ["compute-sanitizer", "--tool", tool, *options, sys.executable, "-m", MODULE],
         # Without the cache, each tensor is an allocation of its own, whose bounds the sanitizer knows.
