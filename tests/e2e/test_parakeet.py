@@ -50,7 +50,8 @@ def test_export_round_trip(command, tmp_path, tdt):
 
 
 def test_the_recipe_learns_on_cached_outputs_and_exports(command, finetune, folder, manifest, tmp_path):
-    finetune("trainer.max_steps=100", "optim.lr=0.03", "data.repeat=100", "data.buckets=1", "data.cache_seconds=60")
+    epochs = ["trainer.max_steps=100", "data.repeat=100", "data.buckets=1", "data.cache_seconds=60"]
+    finetune("finetune.vocabulary=keep", "finetune.freeze=[encoder]", "optim.lr=0.03", *epochs)
     utterances, run = read_corpus(str(manifest)), tmp_path / "run"
     assert len(list(tmp_path.glob("a cache/*/*"))) == len(utterances)
     assert json.loads((run / "metrics.json").read_text())["val/wer"] < 0.3
