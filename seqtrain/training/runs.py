@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from seqtrain.data.errors import InputError
 from seqtrain.data.module import DataModule
@@ -57,7 +58,8 @@ def train(config: Settings) -> None:
         f"in {trainer.precision}; writing to {run_dir}"
     )
     try:
-        trainer.fit(task, datamodule=task.data)
+        with logging_redirect_tqdm([logging.getLogger("seqtrain")]):  # or a message lands on the progress bar's line
+            trainer.fit(task, datamodule=task.data)
     except SIGTERMException:  # which would exit with status 0
         raise SystemExit(128 + signal.SIGTERM) from None
 
