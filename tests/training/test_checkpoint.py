@@ -67,7 +67,7 @@ def test_reading_runs_no_code(tmp_path):
 
 
 def test_the_best_checkpoints_are_ranked_and_ties_go_to_the_later(tmp_path):
-    task = SimpleNamespace(rank=lambda metrics: metrics["val/wer"].item())
+    task = SimpleNamespace(adaptations=[], rank=lambda metrics: metrics["val/wer"].item())
     trainer = SimpleNamespace(
         state=SimpleNamespace(fn="fit"), sanity_checking=False, strategy=SimpleNamespace(save_checkpoint=torch.save)
     )
