@@ -47,9 +47,7 @@ class SpeechTask(Task):
             data.build_datasets(tokenizer, model.sample_rate)
         self._recognizer = construct("decoding", Recognizer, config.get("decoding", {}), model, tokenizer)
         self._normalization = named_normalization(config.get("normalization", "none"))
-        for split, utterances in data.utterances.items():
-            if split != "train" and not any(self._normalization(utterance.text) for utterance in utterances):
-                raise InputError(f"no word of the {split} transcripts is left by {self._normalization}")
+        self._check_words_remain()
         self._minimum_wer: MinimumWer | None = None
         if "train" in data.splits and (mwer := (config.get("finetune") or {}).get("mwer")):
             self._minimum_wer = construct("finetune.mwer", MinimumWer, mwer, model, tokenizer, self._normalization)
@@ -108,6 +106,13 @@ class SpeechTask(Task):
         command = shlex.join(["seqtrain", "predict", f"checkpoint={run_dir}", f"input={source}"])
         lines = [f"  said:  {utterance.text}\n  heard: {heard.text}\n" for utterance, heard in examples]
         return "\n".join([f"Some {split} transcripts:\n", *lines, f"Try next:\n  {command}"])
+
+    def _check_words_remain(self) -> None:
+        """An error rate is a share of the reference's words."""
+        for split in (split for split in self.data.splits if split != "train"):
+            for items in self.data.sets[split].values():
+                if not any(self._normalization(self.data.utterances[split][index].text) for index in items):
+                    raise InputError(f"in a {split} set, no word of the transcripts is left by {self._normalization}")
 
     def _scores(self, split: str) -> TranscriptScores:
         pairs = ((utterance.text, heard.text) for utterance, heard in self._results(split))

@@ -49,7 +49,7 @@ def test_evaluate_normalizes_on_request(command, trained_run, manifest, tmp_path
 
     assert score("strict", str.upper, "null") == 1
     assert score("lenient", lambda text: f"{text.title()}!", "lower_no_punctuation") == 0
-    with pytest.raises(SystemExit, match="no word of the test transcripts is left"):
+    with pytest.raises(SystemExit, match="no word of the transcripts is left"):
         score("wordless", lambda text: "...", "lower_no_punctuation")
     with pytest.raises(SystemExit, match="normalization must be one of none, lower"):
         score("unknown", str, "whisper")
