@@ -4,6 +4,7 @@ defaults:
   - full
 
 finetune:
+  task: speech
   vocabulary: new  # extend also keeps the pieces that the new data lacks
   freeze: [encoder]
   lora:

@@ -5,6 +5,7 @@ run_dir: runs/${hydra:runtime.choices.experiment}-${hydra:runtime.choices.finetu
 
 # A pattern covers the parts that it names and all within them: encoder, encoder.blocks.0, '*.attention'.
 finetune:
+  task: null  # the one that a recipe is for; null is any
   model: null  # a recipe's changes to the checkpoint's model settings; the command line's model.* come on top
   vocabulary: keep  # or extend or new, which learn pieces as tokenizer.* says
   replace: []  # patterns of parts that start afresh, and so need not fit the checkpoint

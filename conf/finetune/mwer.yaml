@@ -4,6 +4,7 @@ defaults:
   - full
 
 finetune:
+  task: speech
   mwer:
     n_best: 4  # the width of the beam, all of which is scored
     likelihood_weight: 0.03  # of the usual loss on the reference, beside the expected number of word errors

@@ -6,6 +6,7 @@ defaults:
 checkpoint: nvidia/parakeet-tdt-0.6b-v3
 
 finetune:
+  task: speech
   model:
     predictor:
       dropout: 0.2

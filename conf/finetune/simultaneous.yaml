@@ -4,6 +4,7 @@ defaults:
   - full
 
 finetune:
+  task: translation
   model:
     policy:
       kind: lookback

@@ -160,6 +160,28 @@ def test_unfreezing_adapters_and_pruning_work_together(language, dense, variant,
     )
 
 
+def test_every_linear_layer_of_a_language_model_takes_an_adapter(language, dense, tmp_path):
+    recipe = ["finetune=full", f"checkpoint={dense}", "finetune.freeze=[*]", "finetune.lora.layers=[*]"]
+    language(tmp_path, *recipe, "finetune.learning_rates={output.weight:0}", "trainer.max_steps=3", "logger=[]")
+    assert changed(dense, tmp_path) == set(Checkpoint.read(dense).weights) - {"embedding.table.weight"}
+
+
+def test_text_that_the_kept_vocabulary_cannot_spell_is_refused(tune, manifest, tmp_path):
+    (upper := tmp_path / "upper.jsonl").write_text(manifest.read_text().replace("one", "ONE"))
+    with pytest.raises(SystemExit, match=r"cannot spell .*ONE.*finetune\.vocabulary=extend"):
+        tune("finetune=full", f"data.train={upper}")
+
+
+def test_a_second_fine_tuning_keeps_the_normalization_and_reports_layers_by_number(tune, tmp_path, capsys):
+    tune("finetune=domain", "finetune.lora=null", "normalization=lower", f"run_dir={tmp_path}/first")
+    parts = ["model.encoder.layers=2", "finetune.replace=[encoder.blocks.1]", "finetune.freeze=[encoder]"]
+    tune("finetune=full", f"checkpoint={tmp_path}/first", *parts)
+    assert Checkpoint.read(tmp_path / "run").config["normalization"] == "lower"
+    log = capsys.readouterr().err
+    assert "parameters in encoder.blocks.1\n" in log
+    assert "parameters in encoder.subsampling, encoder.blocks.0\n" in log
+
+
 def test_named_texts_score_as_they_do_alone(command, dense, tmp_path):
     for name, text in {"long": LINE * 3, "short": "Achilles"}.items():
         (tmp_path / name).write_text(text)
@@ -196,7 +218,13 @@ def test_a_part_that_is_replaced_need_not_fit(tune, trained_run, tmp_path):
         ("finetune=full experiment=lm_demo", "is a speech model: use experiment=asr"),
         ("finetune=full model=conformer_small", "leave out model="),
         ("finetune=full model.joint.dim=24", "the shapes differ in joint"),
-        ("finetune=full model.encoder.layers=3", "the checkpoint lacks encoder.blocks"),
+        ("finetune=full model.encoder.layers=3", "the checkpoint lacks encoder.blocks.1, encoder.blocks.2[.;]"),
+        ("finetune=full finetune.freeze=[encoder.block.0]", "there are encoder.subsampling"),
+        ("+finetune.freeze=[encoder]", "name one too, such as finetune=full"),
+        ("finetune=full finetune.lora=true", "finetune.lora holds settings"),
+        ("finetune=mwer finetune.mwer=4", "finetune.mwer holds settings"),
+        ("finetune=full finetune.lora.rank=4", "needs its layers named"),
+        ("finetune=simultaneous", "for a translation model, and the checkpoint is a speech model"),
         ("finetune=full model.features.hop_ms=20", "part of the checkpoint's architecture"),
         ("finetune=full ~model.encoder.bias", "give a setting its whole value"),
         ("finetune=full tokenizer.kind=bpe", "finetune.vocabulary=new"),

@@ -35,6 +35,7 @@ def inherit(config: Settings, saved: Settings, inherited_data: tuple[str, ...]) 
         experiment = _EXPERIMENTS[saved["task"]]
         raise InputError(f"{config['checkpoint']} is a {saved['task']} model: use experiment={experiment} or its like")
     typed, recipe = _typed_settings(), config["finetune"]
+    _check_recipe(recipe, config["task"], typed)
     if "model" in typed:
         raise InputError("the architecture comes from the checkpoint: leave out model=")
     changes = dict(_leaves(recipe.get("model") or {}))
@@ -45,6 +46,7 @@ def inherit(config: Settings, saved: Settings, inherited_data: tuple[str, ...]) 
         changes[name.removeprefix("model.")] = resolved[name]
     config = config | {
         "model": _changed(saved["model"], changes),
+        "normalization": (config if "normalization" in typed else config | saved).get("normalization", "none"),
         "decoding": saved.get("decoding", {}) | config.get("decoding", {}),
         "data": config["data"] | {name: saved["data"][name] for name in inherited_data if config["data"][name] is None},
     }
@@ -53,6 +55,18 @@ def inherit(config: Settings, saved: Settings, inherited_data: tuple[str, ...]) 
     if any(name.startswith("tokenizer.") for name in typed):
         raise InputError("the tokenizer comes from the checkpoint, unless you add finetune.vocabulary=new or extend")
     return config | {"tokenizer": saved.get("tokenizer")}
+
+
+def _check_recipe(recipe: Any, task: str, typed: list[str]) -> None:
+    if not isinstance(recipe, dict) or "vocabulary" not in recipe:
+        raise InputError("finetune.* settings change a recipe: name one too, such as finetune=full")
+    if recipe.get("task") not in (None, task):
+        raise InputError(f"this recipe is for a {recipe['task']} model, and the checkpoint is a {task} model")
+    for section in ("model", "lora", "prune", "mwer"):
+        if not isinstance(value := recipe.get(section), dict | None):
+            raise InputError(f"finetune.{section} holds settings, as in finetune.{section}.NAME=VALUE, not {value!r}")
+    if {"finetune.lora.rank", "finetune.lora.alpha"}.intersection(typed) and not recipe["lora"]["layers"]:
+        raise InputError("LoRA needs its layers named, as in 'finetune.lora.layers=[*.attention]'")
 
 
 def _typed_settings() -> list[str]:

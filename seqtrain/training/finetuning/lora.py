@@ -17,6 +17,7 @@ class LoraLinear(nn.Module):
     def __init__(self, base: nn.Linear, rank: int, scale: float) -> None:
         super().__init__()
         self.base, self.scale = base, scale
+        self.in_features, self.out_features = base.in_features, base.out_features
         base.weight.requires_grad_(False)
         bound = base.in_features**-0.5
         self.lora_down = nn.Parameter(base.weight.new_empty(rank, base.in_features).uniform_(-bound, bound))

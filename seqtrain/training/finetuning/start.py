@@ -1,7 +1,7 @@
 """Sets a task up to go on from a checkpoint, as the `finetune` settings say. See `conf/finetune/full.yaml`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
@@ -17,7 +17,7 @@ from seqtrain.training.finetuning.lora import Lora
 from seqtrain.training.finetuning.patterns import outline, select
 from seqtrain.training.finetuning.pruning import Pruning
 from seqtrain.training.finetuning.transfer import load_weights
-from seqtrain.training.finetuning.vocabulary import carry_rows
+from seqtrain.training.finetuning.vocabulary import carry_rows, check_spelling
 from seqtrain.training.loading import build_model, restore
 from seqtrain.training.settings import Settings, construct, given
 from seqtrain.training.task import Task
@@ -36,9 +36,9 @@ def finetuning_task(task_class: type[Task], saved: Checkpoint, data: DataModule,
     resized = {} if tokenizer is old_tokenizer else carry_rows(weights, model.state_dict(), old_tokenizer, tokenizer)
     new, left_out = load_weights(model.train(), weights | resized, recipe["replace"])
     parameters = dict(model.named_parameters())
-    _report(f"Loaded from {config['checkpoint']}", {name: parameters[name] for name in parameters if name not in new})
-    _report("Left out", {name: weights[name] for name in left_out})
-    _report("Given the new vocabulary", {name: parameters[name] for name in resized if name in parameters})
+    _report(f"Loaded from {config['checkpoint']}", (name for name in parameters if name not in new), parameters)
+    _report("Left out", left_out, weights)
+    _report("Given the new vocabulary", resized, parameters)
 
     adaptations: list[Adaptation] = []
     if recipe.get("prune"):
@@ -60,6 +60,7 @@ def _tokenizer(task_class: type[Task], old: AnyTokenizer, data: DataModule, conf
     if choice not in ("keep", "extend", "new"):
         raise InputError(f"finetune.vocabulary must be keep, extend or new, not {choice!r}")
     if choice == "keep":
+        check_spelling(old, data)
         return old
     learned = task_class.learn_tokenizer(data, config["tokenizer"])
     return learned if choice == "new" else extended(old, learned)
@@ -76,7 +77,7 @@ def _restrict(model: nn.Module, recipe: Settings, new: list[str], resized: list[
     untrained = {before[name] for name in (*new, *resized) if name in before}
     frozen = {before[name] for name in select("freeze", recipe["freeze"], before)} - untrained
     adaptations: list[Adaptation] = []
-    if recipe["lora"]["layers"]:
+    if recipe["lora"] and recipe["lora"]["layers"]:
         adaptations.append(construct("finetune.lora", Lora, recipe["lora"], model))
     if frozen:
         adaptations.append(Freezing(model, frozen, steps))
@@ -86,11 +87,12 @@ def _restrict(model: nn.Module, recipe: Settings, new: list[str], resized: list[
     after, known = _trainable(model), set(before.values())
     if not after:
         raise InputError("finetune.freeze leaves nothing to train")
-    _report("New", {name: before[name] for name in new if name in before})
-    _report("New adapters", {name: parameter for name, parameter in after.items() if parameter not in known})
+    _report("New", new, before)
+    _report("New adapters", (name for name in after if after[name] not in known), dict(model.named_parameters()))
     _report(
         "Frozen" if steps is None else f"Frozen at first, with finetune.freeze ending after step {steps}",
-        {name: parameter for name, parameter in before.items() if not parameter.requires_grad},
+        (name for name in before if not before[name].requires_grad),
+        before,
     )
     return adaptations
 
@@ -104,10 +106,10 @@ def _learning_rates(model: nn.Module, rates: Mapping[str, float] | None) -> dict
     rates = rates or {}
     if not isinstance(rates, Mapping) or not all(type(lr) in (int, float) and 0 <= lr <= 1 for lr in rates.values()):
         raise InputError(f"finetune.learning_rates must map patterns to rates, as in {{encoder:1e-5}}, not {rates}")
-    parameters = dict(model.named_parameters())
+    parameters = {name.replace(".base.", "."): parameter for name, parameter in model.named_parameters()}  # of LoRA
     return {parameters[name]: lr for key, lr in rates.items() for name in select("learning_rates", key, parameters)}
 
 
-def _report(heading: str, tensors: Mapping[str, Tensor]) -> None:
-    if tensors:
-        log.info(f"{heading}: {sum(map(Tensor.numel, tensors.values())):,} parameters in {outline(tensors)}")
+def _report(heading: str, names: Iterable[str], among: Mapping[str, Tensor]) -> None:
+    if names := [name for name in names if name in among]:
+        log.info(f"{heading}: {sum(among[name].numel() for name in names):,} parameters in {outline(names, among)}")

@@ -17,7 +17,7 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], replace: Patterns
         "the model has no place for": [name for name in kept if name not in own],
         "the shapes differ in": [name for name in kept if name in own and not _fits(name, kept, own)],
     }
-    if found := [f"{problem} {outline(names)}" for problem, names in problems.items() if names]:
+    if found := [f"{problem} {outline(names, own | weights)}" for problem, names in problems.items() if names]:
         raise InputError(
             f"the checkpoint does not fit these model settings: {'; '.join(found)}. "
             "Undo the change, or name the parts to start afresh in finetune.replace=[...]"

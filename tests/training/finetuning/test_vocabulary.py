@@ -75,3 +75,12 @@ def test_an_extended_language_model_keeps_its_logits_and_ngrams(kind):
     target = carried(source, tiny_language_model(len(new)), old, new)
     labels = torch.from_numpy(old.encode(OLD[0]))[None]
     assert_close(target(labels)[..., [*range(len(old)), new.boundary]], source(labels))
+
+
+def test_a_piece_of_one_byte_starts_from_that_bytes_rows():
+    old, new = LosslessTokenizer(), LosslessTokenizer.train(map(str.encode, OLD), "bpe", 280)
+    source, fresh = tiny_language_model(len(old)).state_dict(), tiny_language_model(len(new)).state_dict()
+    (piece,) = new.encode("t")
+    assert piece >= 256
+    for name, rows in carry_rows(source, fresh, old, new).items():
+        assert_close(rows[piece], source[name][ord("t")])
