@@ -26,6 +26,11 @@ def check_alike(name: str, tensor: Tensor, source_name: str, source: Tensor) -> 
         raise TypeError(f"{name} is {tensor.dtype}, but {source_name} is {source.dtype}")
 
 
+def check_mask(mask: Tensor) -> None:
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        raise TypeError(f"mask must be a bool tensor, got {getattr(mask, 'dtype', type(mask))}")
+
+
 def check_indices(name: str, tensor: Tensor, shape: tuple[int, ...] | None, source_name: str, source: Tensor) -> None:
     """A shape of None allows any."""
     if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):

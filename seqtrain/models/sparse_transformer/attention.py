@@ -13,11 +13,10 @@ from seqtrain.models.positions import rotate
 from seqtrain.models.sparse_transformer.checks import check_counts
 from seqtrain.ops import AttentionPattern, block_sparse_attention
 from seqtrain.ops.attention.function import HEAD_SIZES
+from seqtrain.ops.attention.pattern import RULES
 
 Pattern = AttentionPattern | Mapping[str, Any] | None
 """A mapping has a `kind` and that constructor's arguments. None, like the kind `dense`, is dense attention."""
-
-_SPARSE_KINDS = ("fixed", "strided", "window")
 
 
 class KeyValueCache:
@@ -89,9 +88,9 @@ def _as_pattern(pattern: Pattern) -> AttentionPattern | None:
         if not pattern.causal:
             raise ValueError(f"a pattern must be causal, and {pattern} is not")
         return pattern
-    if not isinstance(pattern, Mapping) or pattern.get("kind") not in _SPARSE_KINDS:
+    if not isinstance(pattern, Mapping) or pattern.get("kind") not in RULES:
         raise ValueError(
-            f"a pattern is {{kind: dense}}, or has one of the kinds {', '.join(_SPARSE_KINDS)} and its sizes, "
+            f"a pattern is {{kind: dense}}, or has one of the kinds {', '.join(RULES)} and its sizes, "
             f"as in {{kind: window, size: 256}}; not {pattern!r}"
         )
     sizes = dict(pattern)

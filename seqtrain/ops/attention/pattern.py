@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from seqtrain.ops.attention.tables import GROUP, step_tables
+from seqtrain.ops.checks import check_mask
 from seqtrain.ops.device_tables import CPU, DeviceTables
 
-KINDS = ("fixed", "strided", "window", "blocks")  # as csrc/kernels.h numbers them
+RULES = ("fixed", "strided", "window")  # the kinds that sizes alone describe
+KINDS = (*RULES, "blocks")  # as csrc/kernels.h numbers them
 LONGEST = 2**28  # the kernels count positions in 32 bits
 
 
@@ -29,7 +31,7 @@ class AttentionPattern:
     _tables: DeviceTables | None = None
 
     def __post_init__(self) -> None:
-        is_rule = self.kind in KINDS[:-1] and self.causal and self._tables is None
+        is_rule = self.kind in RULES and self.causal and self._tables is None
         if not is_rule and (self.kind != "blocks" or self._tables is None):
             raise ValueError("make an AttentionPattern with its method fixed, strided, window or from_blocks")
         _check_size({"fixed": "block", "strided": "stride"}.get(self.kind, "size"), self.size)
@@ -61,8 +63,7 @@ class AttentionPattern:
             block_size: a multiple of 16.
             causal: whether later positions are hidden too.
         """
-        if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-            raise TypeError(f"mask must be a bool tensor, got {getattr(mask, 'dtype', type(mask))}")
+        check_mask(mask)
         if mask.dim() not in (2, 3) or mask.numel() == 0:
             raise ValueError(f"mask must be ([heads,] q_blocks, k_blocks) and not empty, got shape {tuple(mask.shape)}")
         _check_size("block_size", block_size, GROUP, LONGEST // max(mask.shape[-2:]))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from seqtrain.ops.block_sparse.tables import gradient_tiles, summed_areas
+from seqtrain.ops.checks import check_mask
 from seqtrain.ops.device_tables import CPU, DeviceTables
 
 BLOCK_SIZES = (8, 16, 32, 64, 128)
@@ -32,8 +33,7 @@ class BlockLayout:
 
     def __init__(self, mask: Tensor, block_size: int) -> None:
         _check_block_size(block_size)
-        if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-            raise TypeError(f"mask must be a bool tensor, got {getattr(mask, 'dtype', type(mask))}")
+        check_mask(mask)
         if mask.dim() != 2 or mask.numel() == 0:
             raise ValueError(f"mask must be 2-D with at least one row and column, got shape {tuple(mask.shape)}")
         if max(mask.numel(), max(mask.shape) * block_size) > _LARGEST_COUNT:

@@ -1,7 +1,7 @@
 // y = x W^T and dx = dy W (see kernels.h) for 16-bit types on Hopper.
 //
-// A tile is some tokens by a whole group of block rows (see packing.cuh), which share each panel of x. Thread blocks
-// work in pairs on neighbouring tokens, each multicasting half of the weights.
+// A tile is some tokens by a whole group of block rows (see packing.cuh), which
+// share each panel of x. Thread blocks work in pairs on neighbouring tokens, each multicasting half of the weights.
 // Pairs are persistent and claim tiles in order, which evens out any layout and keeps the tokens in use within L2.
 // One warp feeds a ring of steps, which take only as much room as their live units need. Two warpgroups multiply.
 #include "common.cuh"
