@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from seqtrain.data.errors import InputError
 from seqtrain.data.sampler import BatchPlan, LengthBatchSampler
 from seqtrain.data.sets import check_weights, consecutive_ranges, mix
+from seqtrain.data.skips import UNREADABLE_SHARE
 
 T = TypeVar("T")
 
@@ -19,11 +20,16 @@ T = TypeVar("T")
 class DataModule(LightningDataModule, ABC):
     """Serves the splits `train`, `val` and `test`, each a dataset of whole batches and the sampler that plans them."""
 
-    def __init__(self, workers: int, weights: Mapping[str, float] | None = None) -> None:
+    batch_setting = "data.batch_tokens"
+    """What to lower when memory runs out."""
+
+    def __init__(
+        self, workers: int, weights: Mapping[str, float] | None = None, unreadable_share: float = UNREADABLE_SHARE
+    ) -> None:
         super().__init__()
         if workers < 0:
             raise InputError(f"workers cannot be negative ({workers})")
-        self.workers, self.weights = workers, weights
+        self.workers, self.weights, self.unreadable_share = workers, weights, unreadable_share
         self.sets: dict[str, dict[str, range]] = {}
         """For each split, where the items of each of its sets lie."""
         self.datasets: dict[str, Dataset[Any]] = {}
@@ -37,6 +43,10 @@ class DataModule(LightningDataModule, ABC):
     @abstractmethod
     def training_texts(self) -> Iterable[Any]:
         """The text from which to learn a tokenizer."""
+
+    def item_name(self, split: str, index: int) -> str:
+        """By which a user finds the item."""
+        return f"item {index + 1}"
 
     def train_dataloader(self) -> DataLoader[Any]:
         return self._loader("train")
