@@ -14,6 +14,7 @@ min_duration: 0.1  # training leaves out utterances beyond these limits
 max_duration: 30
 speeds: [0.9, 1.0, 1.1]
 gain_db: 6
+unreadable_share: 0.01  # of a split's utterances may be corrupt, and are named and skipped; more stop the run
 
 workers: 4
 cache_seconds: 0  # decoded audio that each worker may keep: 230 MB an hour at 16 kHz

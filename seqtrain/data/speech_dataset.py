@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from seqtrain.data.audio import pad_audio, resample
-from seqtrain.data.errors import InputError
+from seqtrain.data.errors import InputError, UnreadableItem
 from seqtrain.data.sampler import BatchPlan
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.utterance import Utterance
@@ -26,7 +26,7 @@ class SpeechBatch(NamedTuple):
 
 
 class SpeechDataset(Dataset[SpeechBatch]):
-    """Each clip gets one of `speeds` and a gain within `gain_db` either way, drawn from its batch's seed.
+    """Each clip gets one of `speeds` and a gain within `gain_db` either way, drawn from its batch's seed and its index.
 
     Each process keeps up to `cache_seconds` of decoded audio, which spares a small corpus its decoder.
     """
@@ -52,8 +52,7 @@ class SpeechDataset(Dataset[SpeechBatch]):
         self._cache_room = round(cache_seconds * sample_rate)
 
     def __getitem__(self, plan: BatchPlan) -> SpeechBatch:
-        rng = np.random.default_rng(plan.seed)
-        clips = [self._perturb(self._read(index), rng) for index in plan.indices]
+        clips = [self._perturb(self._read(index), np.random.default_rng([plan.seed, index])) for index in plan.indices]
         labels = [self.tokenizer.encode(self.utterances[index].text) for index in plan.indices]
         targets = pad_sequence([torch.tensor(row, dtype=torch.int64) for row in labels], batch_first=True)
         target_lengths = torch.tensor([len(row) for row in labels])
@@ -62,7 +61,10 @@ class SpeechDataset(Dataset[SpeechBatch]):
     def _read(self, index: int) -> np.ndarray:
         if index in self._cache:
             return self._cache[index]
-        clip = self.utterances[index].read(self.sample_rate)
+        try:
+            clip = self.utterances[index].read(self.sample_rate)
+        except InputError as error:
+            raise UnreadableItem(str(error), index) from error
         if len(clip) <= self._cache_room:
             self._cache[index] = clip
             self._cache_room -= len(clip)

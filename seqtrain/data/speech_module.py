@@ -8,6 +8,7 @@ from seqtrain.data.errors import InputError
 from seqtrain.data.module import DataModule
 from seqtrain.data.sampler import LengthBatchSampler
 from seqtrain.data.sets import named_sets
+from seqtrain.data.skips import UNREADABLE_SHARE
 from seqtrain.data.sources import Sets, Sources
 from seqtrain.data.speech_dataset import SpeechDataset
 from seqtrain.data.tokenizer import Tokenizer
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 
 class SpeechData(DataModule):
     """Reads and checks each split's index at once; audio is read batch by batch. See `conf/data/speech.yaml`."""
+
+    batch_setting = "data.batch_seconds"
 
     def __init__(
         self,
@@ -35,10 +38,11 @@ class SpeechData(DataModule):
         gain_db: float = 0.0,
         pad_seconds: float = 0.0,
         cache_seconds: float = 0.0,
+        unreadable_share: float = UNREADABLE_SHARE,
         workers: int = 0,
         seed: int = 0,
     ) -> None:
-        super().__init__(workers, weights)
+        super().__init__(workers, weights, unreadable_share)
         self.speeds, self.gain_db, self.pad_seconds, self.cache_seconds = speeds, gain_db, pad_seconds, cache_seconds
         self.utterances: dict[str, list[Utterance]] = {}
         for split, sources in {"train": train, "val": val, "test": test}.items():
@@ -73,6 +77,9 @@ class SpeechData(DataModule):
 
     def training_texts(self) -> list[str]:
         return [utterance.text for utterance in self.utterances["train"]]
+
+    def item_name(self, split: str, index: int) -> str:
+        return self.utterances[split][index].name
 
     def build_datasets(self, tokenizer: Tokenizer, sample_rate: int) -> None:
         for split, utterances in self.utterances.items():

@@ -3,7 +3,8 @@ import json
 import pytest
 import torch
 
-from seqtrain.data.errors import InputError
+from seqtrain.data.errors import InputError, UnreadableItem
+from seqtrain.data.sampler import BatchPlan
 from seqtrain.data.speech_module import SpeechData
 from seqtrain.data.tokenizer import Tokenizer
 
@@ -43,9 +44,19 @@ def test_duration_limits_apply_to_training_alone():
         speech_data(max_duration=0.01)
 
 
-def test_a_worker_reports_corrupt_audio_without_a_traceback(tmp_path):
+def test_a_clip_is_perturbed_alike_in_any_part_of_its_batch():
+    dataset = speech_data(**AUGMENTED).datasets["train"]
+    whole, part = (dataset[BatchPlan(indices, 5)] for indices in ([0, 1, 2, 3, 4, 5], [5, 2]))
+    for row, index in enumerate(part.indices):
+        length = part.audio_lengths[row]
+        assert length == whole.audio_lengths[index]
+        assert torch.equal(part.audio[row, :length], whole.audio[index, :length])
+
+
+def test_a_corrupt_file_is_raised_with_its_index(tmp_path):
     (tmp_path / "bad.wav").write_text("not audio")
     (tmp_path / "m.jsonl").write_text(json.dumps({"audio_filepath": "bad.wav", "duration": 1, "text": "one"}))
-    data = speech_data(train=str(tmp_path / "m.jsonl"), workers=1)
-    with pytest.raises(InputError, match=r"^\S+bad.wav: cannot read the audio"):
-        data.on_before_batch_transfer(next(iter(data.train_dataloader())), 0)
+    data = speech_data(train=["demo:val", str(tmp_path / "m.jsonl")])
+    with pytest.raises(UnreadableItem, match=r"^\S+bad.wav: cannot read the audio") as raised:
+        data.datasets["train"][BatchPlan([3, 108], 0)]
+    assert data.item_name("train", raised.value.index) == str(tmp_path / "bad.wav")
