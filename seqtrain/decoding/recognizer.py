@@ -91,8 +91,8 @@ class Recognizer:
         """The texts of padded audio (B, samples) that is at the model's rate and on its device."""
         if self.beam_size > 1:
             return [transcripts[0].text for transcripts in self.n_best_batch(audio, lengths)]
-        hypotheses = greedy_search(self.model, *self.model.encode(audio, lengths))
-        return [self.tokenizer.decode(hypothesis.labels) for hypothesis in hypotheses]
+        paths = greedy_search(self.model, *self.model.encode(audio, lengths))
+        return [self.tokenizer.decode([emission.label for emission in path]) for path in paths]
 
     @torch.no_grad()
     def n_best_batch(self, audio: Tensor, lengths: Tensor) -> list[list[Transcript]]:

@@ -78,7 +78,7 @@ def test_a_narrow_beam_underestimates_and_ignores_the_rest_of_the_batch(device, 
 def test_a_beam_of_one_is_greedy_search_for_an_rnnt(predictor):
     model, encoded, frame_counts = random_case([13, 1, 7, 12], predictor=predictor)
     model.joint.output.bias[model.blank] += 2
-    expected = [hypothesis.labels for hypothesis in greedy_search(model, encoded, frame_counts)]
+    expected = [[emission.label for emission in path] for path in greedy_search(model, encoded, frame_counts)]
     assert any(expected)
     assert [best.labels for (best,) in beam_search(model, encoded, frame_counts, 1)] == expected
 

@@ -1,45 +1,87 @@
+import itertools
+import random
+
 import pytest
 import torch
 
-from seqtrain.decoding.transducer_greedy import Hypothesis, greedy_search
+from seqtrain.decoding.transducer_greedy import GreedySearch, greedy_search
 from tests.models.tiny import tiny_transducer
 
 
-def frame_by_frame(model, encoded, max_symbols):
+@torch.no_grad()
+def frame_by_frame(model, encoded, max_symbols=10):
     """Greedy search for one utterance, as the papers write it."""
-    hypothesis, frame, symbols = Hypothesis([], []), 0, 0
+    path, frame, symbols = [], 0, 0
+    predicted, state = model.predict(torch.tensor([[model.blank]], device=encoded.device))
     while frame < len(encoded):
-        predicted, _ = model.predict(torch.tensor([[model.blank, *hypothesis.labels]], device=encoded.device))
-        tokens, durations = model.joint(model.joint.encoder_projection(encoded[frame]), predicted[0, -1])
+        tokens, durations = model.joint(model.joint.encoder_projection(encoded[frame]), predicted[0, 0])
         label = int(tokens.argmax())
         duration = model.joint.durations[durations.argmax()] if model.joint.durations else 0
         if label != model.blank:
-            hypothesis.labels.append(label)
-            hypothesis.frames.append(frame)
+            path.append((label, frame, duration, pytest.approx(float(tokens[:-1].softmax(0)[label]), rel=1e-5)))
+            predicted, state = model.predict(torch.tensor([[label]], device=encoded.device), state)
             symbols += 1
         if duration or label == model.blank or symbols == max_symbols:
             frame, symbols = frame + max(duration, 1), 0
-    return hypothesis
+    return path
 
 
-@pytest.mark.parametrize("durations", [None, [0, 1, 3], [1, 2]])
-@pytest.mark.parametrize("predictor", ["stateless", "lstm"])
-@pytest.mark.parametrize(("blank_bias", "max_symbols"), [(0.0, 1), (0.2, 3), (0.7, 10)])
+def plain_search(model, encoded, frame_counts, max_symbols=10):
+    paths = [frame_by_frame(model, x[:count], max_symbols) for x, count in zip(encoded, frame_counts, strict=True)]
+    assert any(paths)
+    return paths
+
+
 @torch.no_grad()
-def test_matches_the_plain_algorithm(device, durations, predictor, blank_bias, max_symbols):
+def talkative_model(device, durations=None, predictor="lstm", blank_bias=0.7):
     model = tiny_transducer(predictor=predictor, joint={"durations": durations}).to(device, torch.float64)
     model.joint.output.bias.zero_()[model.blank] = blank_bias
     model.joint.predictor_projection.weight *= 3
-    encoded = 2 * torch.randn(6, 17, 16, dtype=torch.float64).to(device)
-    frame_counts = torch.tensor([17, 1, 9, 16, 2, 12], device=device)
-    expected = [frame_by_frame(model, x[:count], max_symbols) for x, count in zip(encoded, frame_counts, strict=True)]
-    assert any(hypothesis.labels for hypothesis in expected)
-    assert greedy_search(model, encoded, frame_counts, max_symbols) == expected
+    return model
+
+
+def random_frames(counts, device):
+    """With NaN in the padding."""
+    encoded = 2 * torch.randn(len(counts), max(counts), 16, dtype=torch.float64)
+    for row, count in zip(encoded, counts, strict=True):
+        row[count:] = torch.nan
+    return encoded.to(device), torch.tensor(counts, device=device)
+
+
+@pytest.mark.parametrize("durations", [None, [0, 1, 3], [1, 2], [0, 1, 9]])
+@pytest.mark.parametrize("predictor", ["stateless", "lstm"])
+@pytest.mark.parametrize(("blank_bias", "max_symbols"), [(0.0, 1), (0.2, 3), (0.7, 10)])
+def test_matches_the_plain_algorithm(device, durations, predictor, blank_bias, max_symbols):
+    model = talkative_model(device, durations, predictor, blank_bias)
+    encoded, frame_counts = random_frames([27, 1, 9, 0, 16, 2, 12], device)
+    expected = plain_search(model, encoded, frame_counts, max_symbols)
+    for copies, size in [(1, 7), (1, 1), (2, 10), (5, 35)]:  # the window of frames narrows as the batch grows
+        batch = encoded.repeat(copies, 1, 1)[:size], frame_counts.repeat(copies)[:size]
+        assert greedy_search(model, *batch, max_symbols) == (expected * copies)[:size]
+
+
+@pytest.mark.parametrize("durations", [None, [0, 1, 2, 7]])
+@pytest.mark.parametrize("predictor", ["stateless", "lstm"])
+def test_blocks_of_any_size_give_the_result_of_one_pass(device, durations, predictor):
+    model, rng = talkative_model(device, durations, predictor, 0.4), random.Random(0)
+    encoded, frame_counts = random_frames([40, 40, 40], device)
+    cuts = [[0, *sorted(rng.choices(range(41), k=15)), 40] for _ in encoded]
+    search, paths = GreedySearch(model), [[], [], []]
+    assert search.feed(encoded[:, :0]) == paths
+    for spans in zip(*map(itertools.pairwise, cuts), strict=True):
+        blocks = [item[start:stop] for item, (start, stop) in zip(encoded, spans, strict=True)]
+        padded = torch.nn.utils.rnn.pad_sequence(blocks, batch_first=True)
+        for path, more in zip(paths, search.feed(padded, torch.tensor(list(map(len, blocks)))), strict=True):
+            path += more
+        greedy_search(model, encoded[:, :2], frame_counts.clamp(max=2))  # another search in between
+    assert paths == plain_search(model, encoded, frame_counts)
+    with pytest.raises(ValueError, match="began with 3 items"):
+        search.feed(encoded[:1])
 
 
 @torch.no_grad()
 def test_a_model_that_never_emits_a_blank_still_ends():
     model = tiny_transducer()
     model.joint.output.bias[model.blank] = -100
-    (hypothesis,) = greedy_search(model, torch.randn(1, 3, 16), torch.tensor([3]), max_symbols=2)
-    assert hypothesis.frames == [0, 0, 1, 1, 2, 2]
+    (path,) = greedy_search(model, torch.randn(1, 3, 16), torch.tensor([3]), max_symbols=2)
+    assert [emission.frame for emission in path] == [0, 0, 1, 1, 2, 2]

@@ -1,6 +1,7 @@
 """Prediction networks: what the transducer knows about the labels so far.
 
 Both map labels (B, U) and the state left by the previous call to outputs (B, U, output_dim) and a new state.
+`step` does the same for one label (B,), without dropout. In a state, the batch is the last axis but one.
 A transcript starts with the blank, which is the last row of the embedding and stays zero.
 """
 
@@ -30,6 +31,11 @@ class StatelessPredictor(nn.Module):
         output = self.embedding(history.unfold(1, self.context, 1)).flatten(2)
         return self.dropout(output), (history[:, labels.shape[1] :],)
 
+    def step(self, label: Tensor, state: PredictorState | None = None) -> tuple[Tensor, PredictorState]:
+        before = state or (label.new_full((len(label), self.context - 1), self.blank),)
+        history = torch.cat([*before, label[:, None]], dim=1)
+        return self.embedding(history).flatten(1), (history[:, 1:],)
+
 
 class LSTMPredictor(nn.Module):
     """An LSTM over all the labels (Graves, 2012)."""
@@ -46,6 +52,17 @@ class LSTMPredictor(nn.Module):
         with torch.autocast(labels.device.type, enabled=False):
             output, new_state = self.lstm(self.embedding(labels), state)
         return self.dropout(output), new_state
+
+    def step(self, label: Tensor, state: PredictorState | None = None) -> tuple[Tensor, PredictorState]:
+        """Cell by cell: oneDNN would repack the weights at each call, and cuDNN is not safe in a CUDA graph."""
+        output = self.embedding(label)
+        hidden, cell = state or output.new_zeros(2, self.lstm.num_layers, *output.shape)
+        layers = []
+        with torch.autocast(label.device.type, enabled=False):
+            for layer, weights in enumerate(self.lstm.all_weights):
+                layers.append(torch.lstm_cell(output, (hidden[layer], cell[layer]), *weights))
+                output = layers[-1][0]
+        return output, tuple(map(torch.stack, zip(*layers, strict=True)))
 
 
 def build_predictor(
