@@ -43,20 +43,24 @@ class NemoFilterbank(nn.Module):
         """(B, samples) to normalised features (B, frames, mel_bins), and each item's number of frames."""
         frame_counts = (lengths // self.hop).clamp(min=1)
         with torch.autocast(audio.device.type, enabled=False):
-            features = self._log_mel(audio, lengths)
-            padding, counts = padding_mask(frame_counts, features.shape[1])[:, :, None], frame_counts[:, None, None]
-            mean = features.masked_fill(padding, 0.0).sum(dim=1, keepdim=True) / counts
-            centred = (features - mean).masked_fill(padding, 0.0)
-            variance = centred.square().sum(dim=1, keepdim=True) / (counts - 1).clamp(min=1)
-            return centred / (variance.sqrt() + _DEVIATION_FLOOR), frame_counts
+            return self.from_energies(self._energies(audio, lengths), frame_counts), frame_counts
 
-    def _log_mel(self, audio: Tensor, lengths: Tensor) -> Tensor:
+    def from_energies(self, energies: Tensor, frame_counts: Tensor) -> Tensor:
+        """The mel filters' outputs (B, frames, mel_bins) as normalised features."""
+        features = (energies + _ENERGY_FLOOR).log()
+        padding, counts = padding_mask(frame_counts, features.shape[1])[:, :, None], frame_counts[:, None, None]
+        mean = features.masked_fill(padding, 0.0).sum(dim=1, keepdim=True) / counts
+        centred = (features - mean).masked_fill(padding, 0.0)
+        variance = centred.square().sum(dim=1, keepdim=True) / (counts - 1).clamp(min=1)
+        return centred / (variance.sqrt() + _DEVIATION_FLOOR)
+
+    def _energies(self, audio: Tensor, lengths: Tensor) -> Tensor:
         emphasised = audio.sub(F.pad(audio[:, :-1], (1, 0)), alpha=self.preemphasis)
         emphasised = emphasised.masked_fill(padding_mask(lengths, audio.shape[1]), 0.0)
         spectrum = torch.stft(
             emphasised, self.fft_size, self.hop, self.window_size, self.window, pad_mode="constant", return_complex=True
         ).mT[:, : max(1, audio.shape[1] // self.hop)]
-        return ((spectrum.real.square() + spectrum.imag.square()) @ self.mel_weights + _ENERGY_FLOOR).log()
+        return (spectrum.real.square() + spectrum.imag.square()) @ self.mel_weights
 
     def fit_normalization(self, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
         """There is nothing to learn from a corpus."""
