@@ -31,6 +31,12 @@ encoder:
   bias: true
   scale_input: true
 
+streaming: false  # true makes the convolutions causal and trains attention in chunks; see docs/streaming.md
+chunks:  # of a streaming model
+  sizes_ms: [80, 160, 320, 640, 1280]  # each batch draws one
+  left_context_ms: 2560  # how far before its chunk a frame attends
+  full_context_share: 0.25  # of the batches, which train as offline use runs
+
 predictor:
   kind: stateless  # or lstm
   dim: ???

@@ -7,12 +7,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from seqtrain.models.transducer.chunks import Chunks
 from seqtrain.models.transducer.conformer import ConformerEncoder
 from seqtrain.models.transducer.features import KaldiFilterbank
 from seqtrain.models.transducer.joint import Joint
 from seqtrain.models.transducer.nemo_features import NemoFilterbank
 from seqtrain.models.transducer.predictor import PredictorState, build_predictor
 from seqtrain.models.transducer.spec_augment import SpecAugment
+
+_FEATURES_CANNOT_STREAM = (
+    "this model cannot stream, as its features are normalised over the whole recording: give it whole files, "
+    "or train another with model.streaming=true"
+)
+_ENCODER_CANNOT_STREAM = (
+    "this model cannot stream, as its encoder looks ahead: give it whole files, fine-tune it with "
+    "finetune=streaming, or train another with model.streaming=true"
+)
 
 
 def _build_features(*, kind: str = "kaldi", **settings: Any) -> KaldiFilterbank | NemoFilterbank:
@@ -26,7 +36,7 @@ def _build_features(*, kind: str = "kaldi", **settings: Any) -> KaldiFilterbank 
 class Transducer(nn.Module):
     """Audio to label probabilities. Labels are 0 to `vocab_size` - 1, and the blank is `vocab_size`.
 
-    Each mapping holds the keyword arguments of the part it names.
+    Each mapping holds the keyword arguments of the part it names. `chunks` applies only with `streaming`.
     """
 
     def __init__(
@@ -38,6 +48,8 @@ class Transducer(nn.Module):
         predictor: Mapping[str, Any],
         joint: Mapping[str, Any],
         spec_augment: Mapping[str, Any] | None = None,
+        streaming: bool = False,
+        chunks: Mapping[str, Any] | None = None,
         ctc_weight: float = 0.0,
         fastemit_lambda: float = 0.0,
         delay_penalty: float = 0.0,
@@ -49,7 +61,14 @@ class Transducer(nn.Module):
         self.ctc_weight, self.fastemit_lambda, self.delay_penalty = ctc_weight, fastemit_lambda, delay_penalty
         self.features = _build_features(**features)
         self.spec_augment = SpecAugment(**spec_augment) if spec_augment else nn.Identity()
-        self.encoder = ConformerEncoder(self.features.mel_bins, **encoder)
+        if not isinstance(streaming, bool):
+            raise ValueError(f"streaming must be true or false, not {streaming!r}")
+        if streaming and isinstance(self.features, NemoFilterbank):
+            raise ValueError(_FEATURES_CANNOT_STREAM)
+        frame_ms = 1000 * encoder.get("subsampling", 4) * self.features.hop / self.sample_rate
+        self.chunks = Chunks(frame_ms, **(chunks or {})) if streaming else None
+        left_context = self.chunks.left_context if self.chunks else None
+        self.encoder = ConformerEncoder(self.features.mel_bins, left_context, **encoder)
         self.predictor = build_predictor(self.blank, **predictor)
         self.joint = Joint(self.encoder.dim, self.predictor.output_dim, self.blank, **joint)
         self.ctc_output = nn.Linear(self.encoder.dim, vocab_size + 1) if ctc_weight else None
@@ -65,12 +84,34 @@ class Transducer(nn.Module):
         """The time between two encoder frames."""
         return self.encoder.stride * self.features.hop / self.sample_rate
 
-    def encode(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, samples) to (B, T, dim), and each item's number of frames."""
-        if self.encoder_cache:
+    @property
+    def look_ahead(self) -> int:
+        """The samples past a chunk's end that its last feature covers. Subsampling adds none."""
+        window, hop = self.features.window_size, self.features.hop
+        return hop // 2 - window // 2 + window - hop
+
+    def streaming_chunks(self) -> Chunks:
+        """`chunks`, or an error that says why the model has none."""
+        if self.chunks is None:
+            is_nemo = isinstance(self.features, NemoFilterbank)
+            raise ValueError(_FEATURES_CANNOT_STREAM if is_nemo else _ENCODER_CANNOT_STREAM)
+        return self.chunks
+
+    def encode(self, audio: Tensor, lengths: Tensor, chunk_ms: int | None = None) -> tuple[Tensor, Tensor]:
+        """(B, samples) to (B, T, dim), and each item's number of frames.
+
+        With `chunk_ms`, the result is that of streaming in such chunks. Without, the encoder has the full context,
+        except that a streaming model in training draws a size.
+        """
+        chunk: int | Tensor | None = None
+        if chunk_ms is not None:
+            chunk = self.streaming_chunks().frames(chunk_ms)
+        elif self.chunks and self.training:
+            chunk = self.chunks.draw()
+        elif self.encoder_cache:
             return self.encoder_cache(audio, lengths)
         features, frame_counts = self.features(audio, lengths)
-        return self.encoder(self.spec_augment(features), frame_counts)
+        return self.encoder(self.spec_augment(features), frame_counts, chunk)
 
     def predict(self, labels: Tensor, state: PredictorState | None = None) -> tuple[Tensor, PredictorState]:
         """The joint's input after each of the labels (B, U), and the state from which to go on."""
