@@ -12,8 +12,10 @@ from torch import Tensor
 from seqtrain.data.audio import pad_audio, resample
 from seqtrain.data.errors import InputError
 from seqtrain.data.sampler import LengthBatchSampler
+from seqtrain.data.samples import checked_samples
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.utterance import Utterance
+from seqtrain.decoding.recognition_stream import RecognitionStream, checked_chunk_ms
 from seqtrain.decoding.transducer_beam import ScoredHypothesis, beam_search
 from seqtrain.decoding.transducer_greedy import greedy_search
 from seqtrain.models.transducer import Transducer
@@ -41,11 +43,18 @@ class AlignedToken(NamedTuple):
 class Recognizer:
     """A model with its tokenizer. Samples given as arrays are at `sample_rate`, by default the model's.
 
-    A `beam_size` of 1 is greedy search. `n_best` limits the lists of `transcribe_n_best`.
+    A `beam_size` of 1 is greedy search. `n_best` limits the lists of `transcribe_n_best`. With `chunk_ms`, a
+    streaming model hears whole recordings as it would a stream in such chunks.
     """
 
     def __init__(
-        self, model: Transducer, tokenizer: Tokenizer, *, beam_size: int = 1, n_best: int | None = None
+        self,
+        model: Transducer,
+        tokenizer: Tokenizer,
+        *,
+        beam_size: int = 1,
+        n_best: int | None = None,
+        chunk_ms: int | None = None,
     ) -> None:
         if not 1 <= beam_size <= _WIDEST_BEAM:
             raise InputError(f"decoding.beam_size must lie between 1 and {_WIDEST_BEAM}, not {beam_size}")
@@ -55,6 +64,14 @@ class Recognizer:
             if beam_size < (needed := max(n_best, 2)):
                 raise InputError(f"decoding.n_best={n_best} needs a beam: set decoding.beam_size to {needed} or more")
         self.model, self.tokenizer, self.beam_size, self.n_best = model, tokenizer, beam_size, n_best
+        self.chunk_ms = None if chunk_ms is None else checked_chunk_ms(model, chunk_ms)
+
+    def stream(self, *, chunk_ms: int | None = None, sample_rate: int | None = None) -> RecognitionStream:
+        """An object to `feed` with audio as it arrives, which returns words once they are final."""
+        if self.beam_size > 1:
+            raise InputError(f"a stream is searched greedily: set decoding.beam_size to 1, not {self.beam_size}")
+        chunk_ms = self.chunk_ms if chunk_ms is None else chunk_ms
+        return RecognitionStream(self.model, self.tokenizer, chunk_ms, sample_rate)
 
     @overload
     def transcribe(self, audio: Audio, *, sample_rate: int | None = ..., batch_seconds: float = ...) -> str: ...
@@ -91,7 +108,7 @@ class Recognizer:
         """The texts of padded audio (B, samples) that is at the model's rate and on its device."""
         if self.beam_size > 1:
             return [transcripts[0].text for transcripts in self.n_best_batch(audio, lengths)]
-        paths = greedy_search(self.model, *self.model.encode(audio, lengths))
+        paths = greedy_search(self.model, *self.model.encode(audio, lengths, self.chunk_ms))
         return [self.tokenizer.decode([emission.label for emission in path]) for path in paths]
 
     @torch.no_grad()
@@ -99,7 +116,7 @@ class Recognizer:
         """The N-best lists of the input of `transcribe_batch`."""
         if self.beam_size == 1:
             raise InputError("greedy search has no N-best list: load the model with a beam_size of 2 or more")
-        beams = beam_search(self.model, *self.model.encode(audio, lengths), self.beam_size)
+        beams = beam_search(self.model, *self.model.encode(audio, lengths, self.chunk_ms), self.beam_size)
         return [self._distinct_texts(beam)[: self.n_best] for beam in beams]
 
     @torch.no_grad()
@@ -148,18 +165,8 @@ class Recognizer:
             return audio
         if isinstance(audio, str | os.PathLike):
             return Utterance.from_file(Path(audio))
-        samples = torch.as_tensor(audio)
-        if samples.ndim == 2 and len(samples) == 1:  # as torchaudio loads a mono file
-            samples = samples[0]
-        if samples.ndim != 1 or not samples.is_floating_point():
-            raise InputError(
-                f"samples must be floating-point and mono, of shape (samples,), not {samples.dtype} of shape "
-                f"{tuple(samples.shape)}; pass several recordings as a list"
-            )
-        if not samples.isfinite().all():
-            raise InputError("some samples are NaN or infinite")
         rate = self.model.sample_rate
-        return resample(samples.float().numpy(force=True), sample_rate or rate, rate)
+        return resample(checked_samples(audio), sample_rate or rate, rate)
 
     def _pad(self, sources: Sequence[Utterance | np.ndarray]) -> tuple[Tensor, Tensor]:
         rate, device = self.model.sample_rate, next(self.model.parameters()).device

@@ -18,6 +18,7 @@ from seqtrain.data.text import arriving_words, read_lines
 from seqtrain.decoding.generator import Generator
 from seqtrain.decoding.recognizer import Recognizer
 from seqtrain.decoding.translator import Translator
+from seqtrain.training.live_transcription import transcribe_standard_input
 from seqtrain.training.loading import load
 from seqtrain.training.settings import Settings, applying, given
 
@@ -28,7 +29,9 @@ T = TypeVar("T")
 
 def predict(config: Settings) -> None:
     front_end = load(config["checkpoint"], device=config["device"], **given(config["decoding"]))
-    if isinstance(front_end, Recognizer):
+    if isinstance(front_end, Recognizer) and config["input"] in (None, "-"):
+        transcribe_standard_input(front_end, config)
+    elif isinstance(front_end, Recognizer):
         _transcribe(front_end, config)
     elif isinstance(front_end, Generator):
         _continue_prompts(front_end, config)
@@ -40,8 +43,6 @@ def predict(config: Settings) -> None:
 
 def _transcribe(recognizer: Recognizer, config: Settings) -> None:
     """Print each input's name, a tab and its transcript, in the order given; or its N-best list, a line each."""
-    if config["input"] is None:
-        raise InputError("a setting is missing: add input=... to the command")
     with applying("batch_seconds"):
         batch_seconds = float(config["batch_seconds"])
     for window in _windows(read_corpus(config["input"], need_text=False), 512):
