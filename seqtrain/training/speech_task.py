@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import shlex
+import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from seqtrain.models.transducer import Transducer
 from seqtrain.training.minimum_wer import MinimumWer
 from seqtrain.training.normalization import named_normalization
 from seqtrain.training.settings import Settings, applying, construct
+from seqtrain.training.streaming_scores import Streamed, stream_batch, streaming_metrics
 from seqtrain.training.task import Task, spread_examples
 from seqtrain.training.transcript_scores import TranscriptScores
 
@@ -33,6 +35,8 @@ class _Heard(NamedTuple):
     text: str
     n_best: list[Transcript]
     """Empty unless `decoding.n_best` is set."""
+    streamed: dict[int, Streamed]
+    """By chunk size; empty unless the model streams."""
 
 
 class SpeechTask(Task):
@@ -63,23 +67,30 @@ class SpeechTask(Task):
 
     def infer(self, batch: SpeechBatch) -> list[_Heard]:
         inputs = batch.audio, batch.audio_lengths
+        streams = stream_batch(self._recognizer, *inputs, self._chunk_sizes())
         if self._recognizer.n_best is None:
-            return [_Heard(text, []) for text in self._recognizer.transcribe_batch(*inputs)]
-        return [_Heard(n_best[0].text, n_best) for n_best in self._recognizer.n_best_batch(*inputs)]
+            texts = self._recognizer.transcribe_batch(*inputs)
+            return [_Heard(text, [], streamed) for text, streamed in zip(texts, streams, strict=True)]
+        lists = self._recognizer.n_best_batch(*inputs)
+        return [_Heard(n_best[0].text, n_best, streamed) for n_best, streamed in zip(lists, streams, strict=True)]
 
     def metrics(self, split: str) -> dict[str, float]:
         scores = self._scores(split)
         rates = scores.rates()
+        results = self._results(split)
+        streaming = streaming_metrics(
+            [utterance.text for utterance, _ in results], [heard.streamed for _, heard in results], self._normalization
+        )
         if self.trainer.state.fn == "fit":  # the rest would crowd the progress lines
-            return {name: rates[name] for name in ("wer", "cer")}
+            return {name: rates[name] for name in ("wer", "cer")} | streaming
         if self._recognizer.n_best is not None:
-            rates["oracle_wer"] = scores.oracle_wer(
-                [text for text, _ in heard.n_best] for _, heard in self._results(split)
-            )
-        return rates
+            rates["oracle_wer"] = scores.oracle_wer([text for text, _ in heard.n_best] for _, heard in results)
+        return rates | streaming
 
     def rank(self, metrics: Mapping[str, Tensor]) -> float:
-        return metrics["val/wer"].item()
+        """A streaming model serves both uses, so both count."""
+        names = ["val/wer", *(f"val/wer_{size}ms" for size in self._chunk_sizes())]
+        return statistics.fmean(metrics[name].item() for name in names)
 
     def write_results(self, split: str, folder: Path) -> None:
         """A manifest of the split with each hypothesis added as `pred_text`, and each utterance's alignment."""
@@ -98,6 +109,8 @@ class SpeechTask(Task):
                 }
                 if heard.n_best:
                     entry["n_best"] = [transcript._asdict() for transcript in heard.n_best]
+                if heard.streamed:
+                    entry["streamed"] = {f"{size}ms": result._asdict() for size, result in heard.streamed.items()}
                 print(json.dumps(entry, ensure_ascii=False), file=file)
 
     def describe_results(self, split: str, run_dir: Path) -> str:
@@ -106,6 +119,14 @@ class SpeechTask(Task):
         command = shlex.join(["seqtrain", "predict", f"checkpoint={run_dir}", f"input={source}"])
         lines = [f"  said:  {utterance.text}\n  heard: {heard.text}\n" for utterance, heard in examples]
         return "\n".join([f"Some {split} transcripts:\n", *lines, f"Try next:\n  {command}"])
+
+    def _chunk_sizes(self) -> list[int]:
+        """Those to score: the one that was asked for, or else all that the model trains with, but one during `fit`."""
+        if self._recognizer.chunk_ms is not None:
+            return [self._recognizer.chunk_ms]
+        if (chunks := self.model.chunks) is None:
+            return []
+        return [chunks.usual_ms] if self.trainer.state.fn == "fit" else chunks.sizes_ms
 
     def _check_words_remain(self) -> None:
         """An error rate is a share of the reference's words."""

@@ -85,6 +85,8 @@ def cache_encoder(model: nn.Module, config: Settings) -> None:
         raise InputError("finetune.cache_dir keeps the outputs of a speech encoder, and this model has none")
     if config["finetune"]["unfreeze_after"] or any(weight.requires_grad for weight in model.encoder.parameters()):
         raise InputError("cached outputs need an encoder that never trains; to train it, add finetune.cache_dir=null")
+    if model.chunks:
+        raise InputError("a streaming encoder's outputs change with each batch's chunks: add finetune.cache_dir=null")
     if config["data"]["gain_db"]:
         raise InputError("a random gain makes every clip a new one: add data.gain_db=0, or finetune.cache_dir=null")
     cache = EncoderCache(model, config["model"], Path(str(config["finetune"]["cache_dir"])).expanduser())

@@ -11,6 +11,7 @@ from seqtrain.data.module import DataModule
 from seqtrain.data.vocabulary_extension import extended
 from seqtrain.training.checkpoint import Checkpoint
 from seqtrain.training.finetuning.adaptation import Adaptation
+from seqtrain.training.finetuning.causal_kernels import causal_kernels
 from seqtrain.training.finetuning.encoder_cache import cache_encoder
 from seqtrain.training.finetuning.freezing import Freezing
 from seqtrain.training.finetuning.lora import Lora
@@ -28,11 +29,12 @@ log = logging.getLogger(__name__)
 def finetuning_task(task_class: type[Task], saved: Checkpoint, data: DataModule, config: Settings) -> Task:
     """`config` has been through `inherit`."""
     recipe = config["finetune"]
-    model, old_tokenizer = restore(saved)
-    weights = model.state_dict()
+    source, old_tokenizer = restore(saved)
+    model = source
     tokenizer = _tokenizer(task_class, old_tokenizer, data, config)
     if tokenizer is not old_tokenizer or config["model"] != saved.config["model"] or recipe["replace"]:
         model = build_model(config["model"], len(tokenizer))
+    weights = source.state_dict() | causal_kernels(source, model)
     resized = {} if tokenizer is old_tokenizer else carry_rows(weights, model.state_dict(), old_tokenizer, tokenizer)
     new, left_out = load_weights(model.train(), weights | resized, recipe["replace"])
     parameters = dict(model.named_parameters())
