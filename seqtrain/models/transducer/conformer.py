@@ -155,7 +155,7 @@ class ConformerEncoder(nn.Module):
 
         With `chunk`, no output depends on anything after its own chunk of that many frames.
         """
-        x, lengths = self._embed(features, lengths)
+        x, lengths = self.embed(features, lengths)
         positions = relative_positions(x.shape[1], self.dim, x.device).to(x.dtype)
         padding = padding_mask(lengths, x.shape[1])
         hidden = self._hidden_keys(padding, chunk)
@@ -174,11 +174,16 @@ class ConformerEncoder(nn.Module):
 
     def step(self, features: Tensor, overlap: int, caches: list[BlockCache]) -> Tensor:
         """Encode a stream's next chunk and update `caches`. The features begin `overlap` frames before the chunk."""
-        x, _ = self._embed(features, torch.full(features.shape[:1], features.shape[1], device=features.device))
-        x = x[:, overlap:]
+        x, _ = self.embed(features, torch.full(features.shape[:1], features.shape[1], device=features.device))
+        return self.step_blocks(x[:, overlap:], caches)
+
+    def step_blocks(self, x: Tensor, caches: list[BlockCache], absent: Tensor | None = None) -> Tensor:
+        """As `step`, given the output of `embed`. `absent` (B, keys) is true on cached frames that are mere filling."""
         past = len(caches[0].attention.keys_and_values)
         keys = torch.arange(past + x.shape[1], device=x.device)
         hidden = self._outside_window(keys[past:, None], keys)
+        if absent is not None:
+            hidden = hidden | absent[:, None, None, :]
         for block, cache in zip(self._blocks(), caches, strict=True):
             x = block.step(x, hidden, cache)
         return x
@@ -186,7 +191,8 @@ class ConformerEncoder(nn.Module):
     def _blocks(self) -> Iterable[ConformerBlock]:
         return cast(Iterable[ConformerBlock], self.blocks)
 
-    def _embed(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def embed(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """The first block's input, and its lengths."""
         x, lengths = self.subsampling(features, lengths)
         return self.dropout(x * self.dim**0.5 if self.scale_input else x), lengths
 

@@ -14,6 +14,12 @@ class History:
     def __len__(self) -> int:
         return 0 if self._frames is None else self._frames.shape[-2]
 
+    @property
+    def frames(self) -> Tensor:
+        """What is remembered, once there has been a chunk."""
+        assert self._frames is not None
+        return self._frames
+
     def extend(self, chunk: Tensor) -> Tensor:
         """The remembered frames, followed by the chunk's."""
         joined = chunk if self._frames is None else torch.cat([self._frames, chunk], dim=-2)
