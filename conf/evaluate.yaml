@@ -12,10 +12,12 @@ data:
   test: ???
   workers: 2
   batch_seconds: null  # speech: 200 unless given
+  unreadable_share: null  # speech: 0.01 unless given
   batch_tokens: null  # translation: 8192 unless given; language: the run's own
   source: null  # translation: the run's own unless given
   target: null
   field: null  # language: the run's own unless given
+  raw: null
   overlap: null
   cache_dir: null
 

@@ -1,9 +1,10 @@
-# A split is a JSONL manifest or a LibriSpeech folder, or a list of them.
+# A split is a JSONL manifest, a TSV or CSV, a Kaldi directory or a LibriSpeech folder, or a list of them.
 # It may also be named sets of those, {new: X, old: Y}. Held-out sets are then scored apart as well as together.
 train: ???
 weights: null  # each named training set's share, as in {new: 3, old: 1}; null goes by their sizes
 val: ???  # null trains without validation
 test: null
+download: false  # fetch each missing folder that is named after a part of LibriSpeech, such as dev-clean
 
 batch_seconds: 200  # audio in a batch, padding included, before speed perturbation
 buckets: 30  # ranges of duration; fewer give better-mixed batches with more padding
@@ -17,5 +18,5 @@ gain_db: 6
 unreadable_share: 0.01  # of a split's utterances may be corrupt, and are named and skipped; more stop the run
 
 workers: 4
-cache_seconds: 0  # decoded audio that each worker may keep: 230 MB an hour at 16 kHz
+cache_seconds: 0  # decoded audio of each split that the workers keep between them: 230 MB an hour at 16 kHz
 seed: ${seed}

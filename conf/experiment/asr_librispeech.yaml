@@ -1,5 +1,6 @@
 # @package _global_
 # LibriSpeech's 960 hours, unpacked under `corpus`: about 40 passes, on one GPU.
+# data.download=true fetches the parts that are missing, about 60 GB in all.
 defaults:
   - override /model: conformer_medium
 

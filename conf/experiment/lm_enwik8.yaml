@@ -8,6 +8,7 @@ compile: true
 
 data:
   train: data/enwik8
+  raw: true
   val_share: 0.05
   test_share: 0.05
   batch_tokens: 49152

@@ -1,39 +1,126 @@
-"""Chooses the reader for whatever the user names as speech data."""
+"""Chooses the reader for whatever the user names as speech data, and checks the audio that it lists."""
 
+import logging
+from collections.abc import Iterable
 from pathlib import Path
 
-from seqtrain.data.audio import AUDIO_SUFFIXES
+import torch
+from torch.utils.data import DataLoader
+
+from seqtrain.data.audio import AUDIO_SUFFIXES, audio_duration
 from seqtrain.data.errors import InputError
-from seqtrain.data.librispeech import read_librispeech
+from seqtrain.data.files import files_under, format_suffix, missing_files
+from seqtrain.data.json_lines import JSON_SUFFIXES
+from seqtrain.data.kaldi import find_recordings, read_kaldi
+from seqtrain.data.librispeech import SUBSETS, read_librispeech
+from seqtrain.data.listing import Entry
 from seqtrain.data.manifest import read_manifest
+from seqtrain.data.skips import UNREADABLE_SHARE, Skips
 from seqtrain.data.sources import Sources, source_names
-from seqtrain.data.utterance import Utterance
+from seqtrain.data.speech_table import TABLE_SUFFIXES, read_speech_table
+from seqtrain.data.utterance import Utterance, Utterances
+
+log = logging.getLogger(__name__)
 
 _BUNDLED = {f"demo:{split}": Path(__file__).parent / "demo" / f"{split}.jsonl" for split in ("train", "val", "test")}
-_MANIFEST_SUFFIXES = (".jsonl", ".json")
+_HEADERS_AT_ONCE = 2000
 
 
-def read_corpus(sources: Sources, *, need_text: bool = True) -> list[Utterance]:
-    """The utterances of manifests and LibriSpeech folders; without `need_text`, of audio files and folders too."""
-    utterances = []
-    for source in source_names(sources):
-        found = _read_source(_BUNDLED.get(source) or Path(source).expanduser(), need_text)
-        if not found:
-            raise InputError(f"{source}: holds no utterances")
-        utterances += found
-    return utterances
+def read_corpus(
+    sources: Sources, *, need_text: bool = True, unreadable_share: float = UNREADABLE_SHARE
+) -> list[Utterance]:
+    """The utterances of any kind of corpus; without `need_text`, of audio files and folders too."""
+    return list(Utterances(read_entries(sources, need_text, unreadable_share)))
 
 
-def _read_source(path: Path, need_text: bool) -> list[Utterance]:
+def read_entries(sources: Sources, need_text: bool, unreadable_share: float, workers: int = 0) -> list[Entry]:
+    """Each has its duration and its audio file. So many `workers` read the headers for durations that are not given."""
+    names = source_names(sources)
+    entries: list[Entry] = []
+    for name in names:
+        count = len(entries)
+        entries += _read_source(_BUNDLED.get(name) or Path(name).expanduser(), need_text)
+        if len(entries) == count:
+            raise InputError(f"{name}: holds no utterances")
+    files = {entry.audio for entry in entries}
+    if missing := missing_files(files):
+        first = next(entry for entry in entries if entry.audio in missing)
+        others = f"; {len(missing) - 1:,} more are missing" if len(missing) > 1 else ""
+        raise InputError(f"{_place(first)}no audio file at {first.audio}{others}")
+    skips = Skips(names[0] if len(names) == 1 else f"{len(names)} sources", len(files), unreadable_share)
+    return _with_durations(entries, skips, workers)
+
+
+def _read_source(path: Path, need_text: bool) -> Iterable[Entry]:
     if not path.exists():
-        raise InputError(f"{path}: no such file or folder")
+        advice = "; add data.download=true to fetch this part of LibriSpeech" if path.name in SUBSETS else ""
+        raise InputError(f"{path}: no such file or folder{advice}")
     if path.is_dir():
+        if recordings := find_recordings(path):
+            return read_kaldi(recordings, need_text)
         if need_text:
             return read_librispeech(path)
-        files = sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() in AUDIO_SUFFIXES)
-        return [Utterance.from_file(file) for file in files]
-    if path.suffix.lower() in _MANIFEST_SUFFIXES:
-        return read_manifest(path, need_text=need_text)
+        return (_whole(file) for file in files_under(path) if file.suffix.lower() in AUDIO_SUFFIXES)
+    suffix = format_suffix(path)
+    if suffix in JSON_SUFFIXES:
+        return read_manifest(path, need_text)
+    if suffix in TABLE_SUFFIXES:
+        return read_speech_table(path, need_text)
+    if suffix == ".scp":
+        return read_kaldi(path, need_text)
     if need_text:
-        raise InputError(f"{path}: expected a .jsonl or .json manifest, or a LibriSpeech folder")
-    return [Utterance.from_file(path)]
+        raise InputError(
+            f"{path}: expected a .jsonl or .json manifest, a .tsv or .csv, or a Kaldi or LibriSpeech folder"
+        )
+    return [_whole(path)]
+
+
+def _whole(audio: Path) -> Entry:
+    return Entry(str(audio), "", 0.0, None, None, 0)
+
+
+def _place(entry: Entry) -> str:
+    return f"{entry.listing}, line {entry.line}: " if entry.listing else ""
+
+
+def _with_durations(entries: list[Entry], skips: Skips, workers: int) -> list[Entry]:
+    lengths = _read_headers(list({entry.audio: None for entry in entries if entry.duration is None}), workers)
+    if not lengths:
+        return entries
+    kept = []
+    for entry in entries:
+        length = lengths.get(entry.audio)
+        if isinstance(length, str):
+            skips.add(entry.audio, _place(entry) + length)
+        elif length is None or entry.duration is not None:
+            kept.append(entry)
+        elif entry.offset > length:
+            raise InputError(f"{_place(entry)}offset {entry.offset} s lies past the end of {entry.audio}")
+        else:
+            kept.append(entry._replace(duration=length - entry.offset))
+    return kept
+
+
+def _read_headers(paths: list[str], workers: int) -> dict[str, float | str]:
+    """Each file's duration, or what is wrong with it."""
+    parts = [paths[start : start + _HEADERS_AT_ONCE] for start in range(0, len(paths), _HEADERS_AT_ONCE)]
+    if len(parts) > 10:
+        log.info(f"Reading the durations of {len(paths):,} audio files, since the corpus does not give them")
+    loader: DataLoader[list[str]] = DataLoader(  # whose workers, unlike a pool's, end when this process is killed
+        parts,  # type: ignore[arg-type]
+        batch_size=None,
+        collate_fn=_durations,
+        num_workers=min(workers, len(parts)) if len(parts) > 1 else 0,
+        generator=torch.Generator(),
+    )
+    return dict(zip(paths, (length for part in loader for length in part), strict=True))
+
+
+def _durations(paths: list[str]) -> list[float | str]:
+    lengths: list[float | str] = []
+    for path in paths:
+        try:
+            lengths.append(audio_duration(Path(path)))
+        except InputError as error:
+            lengths.append(str(error))
+    return lengths

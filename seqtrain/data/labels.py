@@ -1,6 +1,6 @@
 """Tokenised sentences in one array."""
 
-import itertools
+from array import array
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,10 +14,13 @@ class LabelRows:
     """Each sentence's labels, followed by the end label, `len(tokenizer)`."""
 
     def __init__(self, tokenizer: Tokenizer, sentences: Iterable[str]) -> None:
-        rows = [[*tokenizer.encode(sentence), len(tokenizer)] for sentence in sentences]
-        self.lengths = np.fromiter(map(len, rows), dtype=np.int64)
+        labels, ends, end_label = array("i"), array("q"), len(tokenizer)
+        for sentence in sentences:
+            labels.extend([*tokenizer.encode(sentence), end_label])
+            ends.append(len(labels))
+        self.lengths = np.diff(ends, prepend=0).astype(np.int64)
         self._starts = self.lengths.cumsum() - self.lengths
-        self._labels = np.fromiter(itertools.chain.from_iterable(rows), dtype=np.int32)
+        self._labels = np.array(labels, np.int32)
 
     def padded(self, indices: Sequence[int] | np.ndarray, width: int | None = None) -> Tensor:
         """(len(indices), width), padded by repeating the end label. The width is by default the longest row's."""

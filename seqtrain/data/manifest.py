@@ -1,47 +1,33 @@
 """NeMo-style manifests: one JSON object a line."""
 
-import json
-import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from seqtrain.data.audio import audio_duration
 from seqtrain.data.errors import InputError
 from seqtrain.data.json_lines import parse_object, string_field
-from seqtrain.data.text import canonical_text, numbered_lines
-from seqtrain.data.utterance import Utterance
+from seqtrain.data.listing import AudioRoot, Entry, seconds
+from seqtrain.data.text import canonical_text, line_error, numbered_lines
 
 
-def read_manifest(path: Path, *, need_text: bool = True) -> list[Utterance]:
-    """Read `audio_filepath` (relative to the manifest's folder), `text`, and the optional `duration` and `offset`."""
-    utterances = []
+def read_manifest(path: Path, need_text: bool) -> Iterator[Entry]:
+    """Read `audio_filepath`, `text`, and the optional `duration` and `offset`."""
+    root = AudioRoot(path.parent, Path())
     for number, line in numbered_lines(path):
         try:
-            utterances.append(_parse_entry(line, path.parent, need_text))
+            fields = parse_object(line)
+            audio = root.locate(string_field(fields, "audio_filepath"))
+            text = _transcript(fields) if need_text else ""
+            offset, duration = seconds(fields.get("offset"), "offset"), seconds(fields.get("duration"), "duration")
         except InputError as error:
-            raise InputError(f"{path}, line {number}: {error}") from error
-    return utterances
+            raise line_error(path, number, error) from error
+        yield Entry(audio, text, offset, duration or None, path, number)
 
 
-def _parse_entry(line: str, folder: Path, need_text: bool) -> Utterance:
-    entry = parse_object(line)
-    audio = folder / string_field(entry, "audio_filepath")
-    if not audio.is_file():
-        raise InputError(f"no audio file at {audio}")
-    text = canonical_text(string_field(entry, "text")) if need_text else ""
-    offset = _seconds(entry, "offset")
-    duration = _seconds(entry, "duration") or audio_duration(audio) - offset
-    if duration < 0:
-        raise InputError(f"offset {offset} s lies past the end of {audio}")
-    return Utterance(audio, duration, text, offset)
-
-
-def _seconds(entry: dict[str, Any], field: str) -> float:
-    """The field's value, or 0 if it has none."""
+def _transcript(fields: dict[str, Any]) -> str:
+    text = string_field(fields, "text")
     try:
-        seconds = float(entry.get(field) or 0)
-    except (TypeError, ValueError):
-        seconds = math.nan
-    if not 0 <= seconds < math.inf:
-        raise InputError(f'"{field}" must be a number of seconds, such as 1.5, not {json.dumps(entry[field])}')
-    return seconds
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f'"text" is not UTF-8 text: {text[error.start]!r} is half of a character') from error
+    return canonical_text(text)

@@ -12,15 +12,16 @@ from torch.utils.data import Dataset
 from seqtrain.data.errors import InputError
 from seqtrain.data.labels import LabelRows
 from seqtrain.data.module import DataModule
-from seqtrain.data.parallel_text import Pair, read_pairs
+from seqtrain.data.parallel_text import Pair, Pairs, read_pairs
 from seqtrain.data.sampler import BatchPlan, LengthBatchSampler
 from seqtrain.data.sets import named_sets
-from seqtrain.data.sources import Sets, Sources
+from seqtrain.data.sources import Sets, Sources, source_names
 from seqtrain.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 _ROW_MULTIPLE = 8
+_TOKENIZER_BYTES = 16_000_000
 
 
 class ParallelBatch(NamedTuple):
@@ -36,7 +37,7 @@ class ParallelDataset(Dataset[ParallelBatch]):
     """Both sides of a batch have one width. With `few_shapes`, its rows and width are rounded up."""
 
     def __init__(self, pairs: Sequence[Pair], tokenizer: Tokenizer, few_shapes: bool) -> None:
-        self.sources, self.targets = (LabelRows(tokenizer, side) for side in zip(*pairs, strict=True))
+        self.sources, self.targets = (LabelRows(tokenizer, (pair[side] for pair in pairs)) for side in (0, 1))
         self.widths = np.maximum(self.sources.lengths, self.targets.lengths)
         self._row_multiple = _ROW_MULTIPLE if few_shapes else 1
         if few_shapes:  # by under an eighth
@@ -76,8 +77,9 @@ class ParallelData(DataModule):
         self.source, self.target, self.batch_tokens, self.max_length = source, target, batch_tokens, max_length
         self._shuffling = {"buckets": buckets, "repeat": repeat, "seed": seed}
         named = {"train": train, "val": val, "test": test}
+        self._sizes: dict[str, list[tuple[str, int]]] = {split: [] for split in named}
         self.pairs = {
-            split: self._join(split, {name: self._read(part) for name, part in named_sets(sets).items()})
+            split: Pairs(self._join(split, {name: self._read(split, part) for name, part in named_sets(sets).items()}))
             for split, sets in named.items()
             if sets
         }
@@ -89,7 +91,15 @@ class ParallelData(DataModule):
         return list(self.pairs)
 
     def training_texts(self) -> list[str]:
-        return [sentence for pair in self.pairs["train"] for sentence in pair]
+        """All of a small training set, and a sample of a large one that has each of its characters."""
+        return self.pairs["train"].sentences.sample(_TOKENIZER_BYTES)
+
+    def item_name(self, split: str, index: int) -> str:
+        for name, size in self._sizes[split]:
+            if index < size:
+                return f"{name}, pair {index + 1}"
+            index -= size
+        raise IndexError(index)
 
     def build_datasets(self, tokenizer: Tokenizer) -> None:
         for split, pairs in self.pairs.items():
@@ -102,8 +112,12 @@ class ParallelData(DataModule):
             else:
                 self.samplers[split] = LengthBatchSampler(dataset.widths, self.batch_tokens)
 
-    def _read(self, sources: Sources) -> list[Pair]:
-        pairs = read_pairs(sources, self.source, self.target)
+    def _read(self, split: str, sources: Sources) -> list[Pair]:
+        pairs = []
+        for name in source_names(sources):
+            found = read_pairs(name, self.source, self.target)
+            self._sizes[split].append((name, len(found)))
+            pairs += found
         if not any(all(pair) for pair in pairs):
             raise InputError(f"{sources}: every pair has an empty side")
         return pairs

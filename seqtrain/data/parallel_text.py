@@ -1,20 +1,32 @@
 """Reads sentence pairs from two files with a sentence on each line, or from a TSV."""
 
-import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from seqtrain.data.errors import InputError
+from seqtrain.data.files import find_file, format_suffix
 from seqtrain.data.number_sentences import SPLITS, demo_pairs
 from seqtrain.data.sources import Sources, source_names
-from seqtrain.data.text import canonical_text, read_lines
-
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+from seqtrain.data.strings import Packed, Strings
+from seqtrain.data.tab_separated import is_quoted, split_fields, unquoted
+from seqtrain.data.text import canonical_text, line_error, numbered_lines, read_lines
 
 
 class Pair(NamedTuple):
     source: str
     target: str
+
+
+class Pairs(Packed[Pair]):
+    def __init__(self, pairs: Sequence[Pair]) -> None:
+        self.sentences = Strings(sentence for pair in pairs for sentence in pair)
+
+    def __len__(self) -> int:
+        return len(self.sentences) // 2
+
+    def _item(self, index: int) -> Pair:
+        return Pair(self.sentences[2 * index], self.sentences[2 * index + 1])
 
 
 def read_pairs(names: Sources, source: str | None, target: str | None) -> list[Pair]:
@@ -24,7 +36,7 @@ def read_pairs(names: Sources, source: str | None, target: str | None) -> list[P
         path = Path(name).expanduser()
         if name.startswith("demo:") and name.removeprefix("demo:") in SPLITS:
             found = demo_pairs(name.removeprefix("demo:"))
-        elif path.suffix.lower() == ".tsv":
+        elif format_suffix(path) == ".tsv":
             found = _read_table(path)
         else:
             found = _read_files(path, source, target)
@@ -36,21 +48,12 @@ def read_pairs(names: Sources, source: str | None, target: str | None) -> list[P
 
 def _read_table(path: Path) -> list[tuple[str, str]]:
     pairs = []
-    for number, line in enumerate(read_lines(path), start=1):
-        if not line.strip():
-            continue
-        if (columns := line.count("\t") + 1) != 2:
-            raise InputError(f"{path}:{number}: expected a source, a tab and a target, but found {columns} column(s)")
-        source, _, target = line.partition("\t")
-        pairs.append((source.strip(), target.strip()))
-    all_quoted = all(_QUOTED.fullmatch(field) for pair in pairs for field in pair)
-    return [(_unquoted(source, all_quoted), _unquoted(target, all_quoted)) for source, target in pairs]
-
-
-def _unquoted(field: str, all_quoted: bool) -> str:
-    """Undo a spreadsheet's quoting, which doubles inner quotes or wraps every field. Other quotes are text."""
-    match = _QUOTED.fullmatch(field)
-    return match[1].replace('""', '"') if match and (all_quoted or '"' in match[1]) else field
+    for number, line in numbered_lines(path):
+        if len(fields := split_fields(line, 2)) != 2:
+            raise line_error(path, number, f"expected a source, a tab and a target, but found {len(fields)} column(s)")
+        pairs.append(fields)
+    all_quoted = all(is_quoted(field) for pair in pairs for field in pair)
+    return [(unquoted(source, all_quoted), unquoted(target, all_quoted)) for source, target in pairs]
 
 
 def _read_files(prefix: Path, source: str | None, target: str | None) -> list[tuple[str, str]]:
@@ -60,10 +63,13 @@ def _read_files(prefix: Path, source: str | None, target: str | None) -> list[tu
         )
     if source == target:
         raise InputError(f"data.source and data.target are both {source}")
-    paths = [Path(f"{prefix}.{language}") for language in (source, target)]
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"{path}: no such file; name a .tsv file, or the prefix that both files share")
+    paths = []
+    for language in (source, target):
+        if not (path := find_file(prefix, f".{language}")):
+            raise InputError(
+                f"{prefix}.{language}: no such file; name a .tsv file, or the prefix that both files share"
+            )
+        paths.append(path)
     sources, targets = (list(read_lines(path)) for path in paths)
     if len(sources) != len(targets):
         raise InputError(f"{paths[0]} has {len(sources)} lines, but {paths[1]} has {len(targets)}")

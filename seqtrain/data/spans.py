@@ -1,14 +1,17 @@
-"""A corpus as ranges of its files' bytes, which can be cut without reading it."""
+"""A corpus as ranges of its files' bytes, which can be cut without holding it in memory."""
 
 import functools
 import io
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from seqtrain.data.clean_text import measure_cleaned, open_cleaned
 from seqtrain.data.errors import InputError
+from seqtrain.data.files import files_under, format_suffix, open_unpacked
 from seqtrain.data.json_lines import JSON_SUFFIXES
 from seqtrain.data.sources import Sources, source_names
 
@@ -21,9 +24,12 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Span(NamedTuple):
+    """Offsets count the bytes that the file has once it is unpacked and, if it `needs_cleaning`, cleaned."""
+
     path: Path
     start: int
     stop: int
+    needs_cleaning: bool = False
 
     @property
     def size(self) -> int:
@@ -31,11 +37,11 @@ class Span(NamedTuple):
 
     @property
     def is_jsonl(self) -> bool:
-        return self.path.suffix.lower() in JSON_SUFFIXES
+        return format_suffix(self.path) in JSON_SUFFIXES
 
     def chunks(self) -> Iterator[bytes]:
         """The bytes, cut after line feeds. Only a huge line of plain text is cut elsewhere."""
-        with _open(self.path) as file:
+        with self._open() as file:
             file.seek(self.start)
             while chunk := file.read(min(_CHUNK_BYTES, self.stop - file.tell())):
                 left = self.stop - file.tell()
@@ -43,24 +49,42 @@ class Span(NamedTuple):
 
     def cut(self, start: int, stop: int) -> "Span":
         """The part between two offsets into the span. Of JSONL, the lines that begin there."""
-        return Span(self.path, self._cut_point(start), self._cut_point(stop))
+        with self._open() as file:
+            return self._replace(start=self._cut_point(file, start), stop=self._cut_point(file, stop))
 
-    def _cut_point(self, offset: int) -> int:
+    def excerpts(self, starts: Iterable[int], size: int) -> Iterator[tuple["Span", bytes]]:
+        """The cut of `size` from each of the rising `starts`, and its bytes, in one pass over the file."""
+        with self._open() as file:
+            for offset in starts:
+                file.seek(start := self._cut_point(file, offset))
+                content = file.read(max(0, min(self.start + offset + size, self.stop) - start))
+                if content and self.is_jsonl and not content.endswith(b"\n"):
+                    content += file.readline()
+                if content:
+                    yield self._replace(start=start, stop=start + len(content)), content
+
+    def _cut_point(self, file: BinaryIO, offset: int) -> int:
+        """`file` is at the start of a line, and never goes back."""
         position = self.start + min(max(offset, 0), self.size)
         if not self.is_jsonl or position in (self.start, self.stop):
             return position
-        with _open(self.path) as file:
-            return file.seek(position - 1) + len(file.readline())
+        return file.tell() if position <= file.tell() else file.seek(position - 1) + len(file.readline())
+
+    def _open(self) -> AbstractContextManager[BinaryIO]:
+        if self.path == _DEMO:
+            return io.BytesIO(_python_manual())
+        return open_cleaned(self.path) if self.needs_cleaning else open_unpacked(self.path)
 
 
-def find_spans(sources: Sources, held_out: Iterable[Span] = ()) -> list[Span]:
+def find_spans(sources: Sources, held_out: Iterable[Span] = (), *, raw: bool = False) -> list[Span]:
     """Each file that is named, and every file under each folder in order of path.
 
-    A folder's hidden files are left out, and so are those of `held_out` unless it has no others.
+    A folder's hidden files are left out, and so are those of `held_out` unless it has no others. Plain text is
+    cleaned unless it is `raw`.
     """
     spans, reserved = [], {span.path.resolve() for span in held_out}
     for name in source_names(sources):
-        found = [span for span in map(_whole, _files(Path(name).expanduser())) if span.size]
+        found = [span for path in _files(Path(name).expanduser()) if (span := _whole(path, raw)).size]
         free = [span for span in found if span.path.resolve() not in reserved] if reserved else found
         if 0 < len(free) < len(found):
             log.info(f"{name}: not training on {len(found) - len(free):,} file(s) that are held out")
@@ -85,35 +109,36 @@ def portion(spans: Sequence[Span], start: int, stop: int) -> list[Span]:
     return parts
 
 
+def spread_excerpts(spans: Sequence[Span], count: int, size: int) -> Iterator[tuple[Span, bytes]]:
+    """About `count` parts of `size`, evenly spaced over the spans laid end to end, or all if that is less."""
+    step, passed = max(size, total_size(spans) // count), 0
+    for span in spans:
+        yield from span.excerpts(range(-(passed % step), span.size, step), size)
+        passed += span.size
+
+
 def _files(source: Path) -> list[Path]:
     if source == _DEMO or source.is_file():
         return [source]
     if not source.is_dir():
         raise InputError(f"{source}: {'not a regular file' if source.exists() else 'no such file or folder'}")
-    return list(_files_under(source, set()))
+    return list(files_under(source))
 
 
-def _files_under(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    """Follows links, but enters no folder twice."""
-    visited.add(folder.resolve())
-    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
-        if path.is_file():
-            yield path
-        elif path.is_dir() and path.resolve() not in visited:
-            yield from _files_under(path, visited)
-
-
-def _whole(path: Path) -> Span:
-    if path.suffix.lower() in _PACKED_SUFFIXES:
+def _whole(path: Path, raw: bool) -> Span:
+    if path == _DEMO:
+        return Span(path, 0, len(_python_manual()))
+    suffix = format_suffix(path)
+    if suffix in _PACKED_SUFFIXES:
         raise InputError(f"{path}: is not plain text; unpack it, or convert it to text or JSONL")
-    if path.suffix.lower() in _WEIGHT_SUFFIXES:
+    if suffix in _WEIGHT_SUFFIXES:
         raise InputError(f"{path}: is not plain text; keep runs and models outside the corpus's folder")
-    with _open(path) as file:
-        return Span(path, 0, file.seek(0, io.SEEK_END))
-
-
-def _open(path: Path) -> BinaryIO:
-    return io.BytesIO(_python_manual()) if path == _DEMO else path.open("rb")
+    if suffix in JSON_SUFFIXES:
+        return Span(path, 0, *measure_cleaned(path))
+    if raw:
+        with open_unpacked(path) as file:
+            return Span(path, 0, file.seek(0, io.SEEK_END))
+    return Span(path, 0, *measure_cleaned(path, ", or add data.raw=true to model its bytes as they are"))
 
 
 @functools.cache

@@ -9,11 +9,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from seqtrain.data.audio import pad_audio, resample
+from seqtrain.data.audio import audio_duration, pad_audio, resample
+from seqtrain.data.clip_cache import ClipCache
 from seqtrain.data.errors import InputError, UnreadableItem
 from seqtrain.data.sampler import BatchPlan
 from seqtrain.data.tokenizer import Tokenizer
-from seqtrain.data.utterance import Utterance
+from seqtrain.data.utterance import Utterance, Utterances
+
+_MOST_SECONDS_SHORT = 0.5  # durations get rounded, and decoders pad differently
 
 
 class SpeechBatch(NamedTuple):
@@ -28,12 +31,12 @@ class SpeechBatch(NamedTuple):
 class SpeechDataset(Dataset[SpeechBatch]):
     """Each clip gets one of `speeds` and a gain within `gain_db` either way, drawn from its batch's seed and its index.
 
-    Each process keeps up to `cache_seconds` of decoded audio, which spares a small corpus its decoder.
+    The workers share up to `cache_seconds` of decoded audio, which spares a small corpus its decoder.
     """
 
     def __init__(
         self,
-        utterances: Sequence[Utterance],
+        utterances: Utterances,
         tokenizer: Tokenizer,
         sample_rate: int,
         *,
@@ -48,29 +51,36 @@ class SpeechDataset(Dataset[SpeechBatch]):
         self._speed_percents = [round(100 * speed) for speed in speeds]  # a simple ratio keeps the filter short
         self._gain_db = abs(gain_db)
         self._pad_multiple = max(1, round(pad_seconds * sample_rate))
-        self._cache: dict[int, np.ndarray] = {}
-        self._cache_room = round(cache_seconds * sample_rate)
+        self._cache = ClipCache(utterances.durations, cache_seconds, sample_rate)
 
     def __getitem__(self, plan: BatchPlan) -> SpeechBatch:
         clips = [self._perturb(self._read(index), np.random.default_rng([plan.seed, index])) for index in plan.indices]
-        labels = [self.tokenizer.encode(self.utterances[index].text) for index in plan.indices]
+        labels = [self.tokenizer.encode(self.utterances.texts[index]) for index in plan.indices]
         targets = pad_sequence([torch.tensor(row, dtype=torch.int64) for row in labels], batch_first=True)
         target_lengths = torch.tensor([len(row) for row in labels])
         return SpeechBatch(*pad_audio(clips, self._pad_multiple), targets, target_lengths, torch.tensor(plan.indices))
 
     def _read(self, index: int) -> np.ndarray:
-        if index in self._cache:
-            return self._cache[index]
-        try:
-            clip = self.utterances[index].read(self.sample_rate)
-        except InputError as error:
-            raise UnreadableItem(str(error), index) from error
-        if len(clip) <= self._cache_room:
-            self._cache[index] = clip
-            self._cache_room -= len(clip)
+        if (clip := self._cache.get(index)) is None:
+            try:
+                clip = _read_whole(self.utterances[index], self.sample_rate)
+            except InputError as error:
+                raise UnreadableItem(str(error), index) from error
+            self._cache.put(index, clip)
         return clip
 
     def _perturb(self, clip: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        speed_percent = self._speed_percents[rng.integers(len(self._speed_percents))]
-        gain = 10 ** (rng.uniform(-self._gain_db, self._gain_db) / 20)
-        return resample(clip, speed_percent, 100) * gain
+        clip = resample(clip, self._speed_percents[rng.integers(len(self._speed_percents))], 100)
+        if self._gain_db:
+            clip *= 10 ** (rng.uniform(-self._gain_db, self._gain_db) / 20)
+        return clip
+
+
+def _read_whole(utterance: Utterance, sample_rate: int) -> np.ndarray:
+    """The transcript would have words that a file cut short lacks."""
+    clip = utterance.read(sample_rate)
+    if len(clip) / sample_rate < utterance.duration - _MOST_SECONDS_SHORT:
+        length, end = audio_duration(utterance.path), utterance.offset + utterance.duration
+        if length < end - _MOST_SECONDS_SHORT:  # or only an MP3's estimate of its own length was too high
+            raise InputError(f"{utterance.path}: lasts {length:.2f} s, but the utterance is said to end at {end:.2f} s")
+    return clip

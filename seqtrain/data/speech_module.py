@@ -2,19 +2,24 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from seqtrain.data.corpus import read_corpus
+from seqtrain.data.corpus import read_entries
 from seqtrain.data.errors import InputError
+from seqtrain.data.librispeech import download_subset
+from seqtrain.data.listing import Entry
 from seqtrain.data.module import DataModule
 from seqtrain.data.sampler import LengthBatchSampler
 from seqtrain.data.sets import named_sets
 from seqtrain.data.skips import UNREADABLE_SHARE
-from seqtrain.data.sources import Sets, Sources
+from seqtrain.data.sources import Sets, Sources, source_names
 from seqtrain.data.speech_dataset import SpeechDataset
 from seqtrain.data.tokenizer import Tokenizer
-from seqtrain.data.utterance import Utterance
+from seqtrain.data.utterance import Utterances
 
 log = logging.getLogger(__name__)
+
+_TOKENIZER_BYTES = 4_000_000
 
 
 class SpeechData(DataModule):
@@ -38,25 +43,28 @@ class SpeechData(DataModule):
         gain_db: float = 0.0,
         pad_seconds: float = 0.0,
         cache_seconds: float = 0.0,
+        download: bool = False,
         unreadable_share: float = UNREADABLE_SHARE,
         workers: int = 0,
         seed: int = 0,
     ) -> None:
         super().__init__(workers, weights, unreadable_share)
         self.speeds, self.gain_db, self.pad_seconds, self.cache_seconds = speeds, gain_db, pad_seconds, cache_seconds
-        self.utterances: dict[str, list[Utterance]] = {}
+        self.utterances: dict[str, Utterances] = {}
         for split, sources in {"train": train, "val": val, "test": test}.items():
             if not sources:
                 continue
-            sets = {
-                name: _within_limits(read_corpus(part), min_duration, max_duration)
-                if split == "train"
-                else _held_out(part)
-                for name, part in named_sets(sources).items()
-            }
-            utterances = self._join(split, sets)
-            durations = [utterance.duration for utterance in utterances]
-            self.utterances[split] = utterances
+            for name in source_names(sources) if download else ():
+                download_subset(Path(name).expanduser())
+            sets = {}
+            for name, part in named_sets(sources).items():
+                sets[name] = read_entries(part, True, unreadable_share, workers)
+                if split == "train":
+                    sets[name] = _within_limits(sets[name], min_duration, max_duration)
+                else:
+                    _check_held_out(sets[name], part)
+            self.utterances[split] = Utterances(self._join(split, sets))
+            durations = self.utterances[split].durations
             self.samplers[split] = (
                 LengthBatchSampler(
                     durations,
@@ -69,14 +77,15 @@ class SpeechData(DataModule):
                 if split == "train"
                 else LengthBatchSampler(durations, batch_seconds)
             )
-            log.info("%s: %d utterances, %.1f minutes", split, len(utterances), sum(durations) / 60)
+            log.info("%s: %d utterances, %.1f minutes", split, len(durations), durations.sum() / 60)
 
     @property
     def splits(self) -> list[str]:
         return list(self.utterances)
 
     def training_texts(self) -> list[str]:
-        return [utterance.text for utterance in self.utterances["train"]]
+        """All of a small training set, and a sample of a large one that has each of its characters."""
+        return self.utterances["train"].texts.sample(_TOKENIZER_BYTES)
 
     def item_name(self, split: str, index: int) -> str:
         return self.utterances[split][index].name
@@ -94,20 +103,16 @@ class SpeechData(DataModule):
             )
 
 
-def _held_out(sources: Sources) -> list[Utterance]:
-    utterances = read_corpus(sources)
-    if not any(utterance.text for utterance in utterances):
+def _check_held_out(entries: list[Entry], sources: Sources) -> None:
+    if not any(entry.text for entry in entries):
         raise InputError(f"{sources}: every transcript is empty, so there is no error rate to measure")
-    return utterances
 
 
-def _within_limits(utterances: list[Utterance], shortest: float, longest: float) -> list[Utterance]:
-    kept = [utterance for utterance in utterances if shortest <= utterance.duration <= longest]
+def _within_limits(entries: list[Entry], shortest: float, longest: float) -> list[Entry]:
+    kept = [entry for entry in entries if shortest <= (entry.duration or 0) <= longest]
     limits = f"data.min_duration={shortest} to data.max_duration={longest} seconds"
     if not kept:
-        raise InputError(f"none of the {len(utterances)} training utterances lasts from {limits}")
-    if len(kept) < len(utterances):
-        log.warning(
-            "train: left out %d of %d utterances, outside %s", len(utterances) - len(kept), len(utterances), limits
-        )
+        raise InputError(f"none of the {len(entries)} training utterances lasts from {limits}")
+    if len(kept) < len(entries):
+        log.warning("train: left out %d of %d utterances, outside %s", len(entries) - len(kept), len(entries), limits)
     return kept

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from seqtrain.data.documents import read_documents
+from seqtrain.data.documents import documents_in
 from seqtrain.data.errors import InputError
 from seqtrain.data.lossless_tokenizer import LosslessTokenizer
 from seqtrain.data.module import DataModule
 from seqtrain.data.sampler import LengthBatchSampler
 from seqtrain.data.sets import consecutive_ranges, named_sets
 from seqtrain.data.sources import Sets
-from seqtrain.data.spans import Span, find_spans, portion, total_size
+from seqtrain.data.spans import Span, find_spans, portion, spread_excerpts, total_size
 from seqtrain.data.token_cache import cached_labels
 from seqtrain.data.windows import JoinedWindows, RandomWindows, ScoringWindows
 
@@ -36,6 +36,7 @@ class TextData(DataModule):
         val_share: float = 0.1,
         test_share: float = 0.0,
         field: str = "text",
+        raw: bool = False,
         batch_tokens: int = 16384,
         overlap: float = 0.5,
         cache_dir: str | None = None,
@@ -49,13 +50,14 @@ class TextData(DataModule):
         self.field, self.batch_tokens, self.overlap, self.seed = field, batch_tokens, overlap, seed
         self.cache_dir = cache_dir
         self._set_spans = {
-            split: {name: find_spans(part) for name, part in named_sets(sets).items()}
+            split: {name: find_spans(part, raw=raw) for name, part in named_sets(sets).items()}
             for split, sets in {"val": val, "test": test}.items()
             if sets
         }
         held_out = [span for sets in self._set_spans.values() for spans in sets.values() for span in spans]
         for name, sources in named_sets(train or {}).items():
-            parts = _hold_out(find_spans(sources, held_out), 0 if val else val_share, 0 if test else test_share)
+            spans = find_spans(sources, held_out, raw=raw)
+            parts = _hold_out(spans, 0 if val else val_share, 0 if test else test_share)
             for split, part in parts.items():
                 self._set_spans.setdefault(split, {})[name] = part
         self.spans = {
@@ -72,11 +74,8 @@ class TextData(DataModule):
 
     def training_texts(self) -> Iterator[bytes]:
         """All of a small training set, and evenly spaced parts of a large one."""
-        spans = self.spans["train"]
-        step = max(_SAMPLE_PART_BYTES, total_size(spans) // _SAMPLE_PARTS)
-        for start in range(0, total_size(spans), step):
-            documents = read_documents(portion(spans, start, start + _SAMPLE_PART_BYTES), self.field)
-            yield from itertools.chain.from_iterable(documents)
+        for span, content in spread_excerpts(self.spans["train"], _SAMPLE_PARTS, _SAMPLE_PART_BYTES):
+            yield from itertools.chain.from_iterable(documents_in(span, [content], self.field))
 
     def build_datasets(self, tokenizer: LosslessTokenizer, context: int, default_cache: Path) -> None:
         cache = Path(self.cache_dir or default_cache).expanduser()

@@ -16,7 +16,7 @@ from seqtrain.data.spans import Span, total_size
 
 log = logging.getLogger(__name__)
 
-_FORMAT = 1  # raise it whenever the same files and tokenizer come to give other labels
+_FORMAT = 2  # raise it whenever the same files and tokenizer come to give other labels
 
 
 def cached_labels(spans: Sequence[Span], field: str, tokenizer: LosslessTokenizer, folder: Path) -> np.ndarray:

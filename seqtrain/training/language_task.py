@@ -34,7 +34,7 @@ class Score(NamedTuple):
 class LanguageTask(Task):
     data_class = TextData
     architecture = "sparse_transformer"
-    inherited_data = ("field", "overlap", "batch_tokens")
+    inherited_data = ("field", "raw", "overlap", "batch_tokens")
     model: SparseTransformer
     tokenizer: LosslessTokenizer
     data: TextData

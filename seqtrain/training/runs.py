@@ -77,7 +77,7 @@ def evaluate(config: Settings) -> None:
     settings = saved.config | given({"normalization": config["normalization"]})
     task_class = _task_class(settings)
     model, tokenizer = restore(saved)
-    inherited = {name: saved.config["data"][name] for name in task_class.inherited_data}
+    inherited = given({name: saved.config["data"].get(name) for name in task_class.inherited_data})
     data = _read_data(task_class, inherited | given(config["data"]), needed="test")
     decoding = saved.config.get("decoding", {}) | given(config["decoding"])
     task = task_class(model, tokenizer, data, settings | {"decoding": decoding})

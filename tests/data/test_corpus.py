@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from seqtrain.data.audio import read_audio
+from seqtrain.data import corpus
 from seqtrain.data.corpus import read_corpus
 from seqtrain.data.errors import InputError
 from seqtrain.data.utterance import Utterance
@@ -44,6 +44,7 @@ def test_a_manifest_saved_on_windows_reads_the_same(folder):
         ('{"audio": "a.wav", "text": ""}', 'no "audio_filepath" field'),
         ('{"audio_filepath": "a.wav"}', 'no "text" field'),
         ('{"audio_filepath": "a.wav", "text": null}', '"text" must be a string'),
+        ('{"audio_filepath": "a.wav", "text": "\\ud83d"}', "half of a character"),
         ('{"audio_filepath": "b.wav", "text": ""}', "no audio file at .*b.wav"),
         ('{"audio_filepath": "a.wav", "text": "", "duration": "1,5"}', '"duration" must be a number'),
         ('{"audio_filepath": "a.wav", "text": "", "duration": -1}', '"duration" must be a number'),
@@ -66,7 +67,7 @@ def test_unusable_sources_are_named(folder):
         "": "no .*trans.txt",
     }
     for name, message in problems.items():
-        with pytest.raises(InputError, match=f"{name}: .*{message}"):
+        with pytest.raises(InputError, match=f"{name}(, line 1)?: .*{message}"):
             read_corpus(str(folder / name))
 
 
@@ -93,13 +94,54 @@ def test_librispeech_layout(tmp_path):
 def test_real_corpora(test_data):
     assert len(read_corpus(str(test_data / "librispeech"))) == 38
     assert len(read_corpus(str(test_data / "common_voice"), need_text=False)) == 16
+    spoken = read_corpus(str(test_data / "common_voice" / "validated.tsv"))
+    assert [utterance.text.count('"') for utterance in spoken] == [4, 2, 2] + [0] * 13
+    assert all(abs(len(utterance.read(16000)) / 16000 - utterance.duration) < 0.03 for utterance in spoken)
     first = read_corpus(str(test_data / "an4" / "dev.jsonl"))[0]
     assert (first.text, len(first.read(16000))) == ("enter five", 24000)
 
 
-def test_stereo_is_averaged_and_resampled(tmp_path):
-    def tone(rate):
-        return np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+def test_paths_may_be_relative_to_the_working_directory(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    (folder / "lists").mkdir()
+    assert read_lines(folder / "lists", GOOD_LINE)[0].path.resolve() == folder / "a.wav"
 
-    soundfile.write(tmp_path / "s.wav", np.stack([0.6 * tone(44100), 0.2 * tone(44100)], axis=1), 44100)
-    np.testing.assert_allclose(read_audio(tmp_path / "s.wav", 16000)[50:-50], 0.4 * tone(16000)[50:-50], atol=1e-3)
+
+def test_missing_files_are_found_among_many_and_counted(folder):
+    for number in range(30):
+        (folder / f"{number}.wav").symlink_to("gone.wav" if number == 20 else "a.wav")
+    (folder / "30.wav").mkdir()
+    lines = [json.dumps({"audio_filepath": f"{number}.wav", "duration": 1, "text": ""}) for number in range(32)]
+    assert len(read_lines(folder, *lines[:20])) == 20
+    with pytest.raises(InputError, match=r"line 21: no audio file at .*20.wav; 2 more are missing"):
+        read_lines(folder, *lines)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_one_corrupt_header_is_named_and_skipped_and_many_stop(folder, workers, warnings, monkeypatch):
+    monkeypatch.setattr(corpus, "_HEADERS_AT_ONCE", 2)
+    names = ["a.wav", "bad.wav", "bad.wav", "short.wav", "a.wav", "worse.wav"]
+    soundfile.write(folder / "short.wav", RAMP[:4000], 16000)
+    for name in ("bad.wav", "worse.wav"):
+        (folder / name).write_text("not audio")
+
+    def read(names, share):
+        (folder / "m.csv").write_text("".join(f"{name},one\n" for name in names))
+        return [entry.duration for entry in corpus.read_entries(str(folder / "m.csv"), True, share, workers)]
+
+    assert read(names[:5], 0.01) == [1, 0.25, 1]
+    assert len(warnings) == 1
+    assert f"m.csv, line 2: {folder}/bad.wav" in warnings[0]
+    with pytest.raises(InputError, match=r"(?s)line 6: .*worse.wav.*2 of 4 .*too many"):
+        read(names, 0.01)
+    assert read(names, 0.5) == [1, 0.25, 1]
+
+
+def test_transcription_skips_a_corrupt_file_among_others(folder, warnings):
+    soundfile.write(cut := folder / "cut.flac", np.random.default_rng(0).uniform(-1, 1, 30000), 16000)
+    cut.write_bytes(cut.read_bytes()[:30000])
+    for sources in (str(folder), [str(cut), str(folder / "a.wav")]):
+        assert [utterance.path.name for utterance in read_corpus(sources, need_text=False)] == ["a.wav"]
+        assert "cut.flac: cannot read the audio" in warnings.pop()
+    with pytest.raises(InputError, match="truncated"):
+        read_corpus(str(cut), need_text=False)

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import random
 
@@ -33,6 +34,28 @@ def test_only_a_line_feed_ends_a_sentence(tmp_path, source):
     assert read_pairs(write_pair(tmp_path, source, 'Say "hello"\n\none two\n'), "de", "en") == PAIRS
 
 
+@pytest.mark.parametrize("endings", [("de.gz", "en"), ("DE", "EN"), ("de.GZ", "EN.GZ"), ("tsv.gz",), ("TSV.GZ",)])
+def test_gzip_and_upper_case_extensions_change_nothing(tmp_path, endings):
+    pairs = [PAIRS[0], PAIRS[2]]
+    sides = zip(*pairs, strict=True) if len(endings) == 2 else [map("\t".join, pairs)]
+    for ending, lines in zip(endings, sides, strict=True):
+        pack = gzip.compress if ending.lower().endswith(".gz") else bytes
+        (path := tmp_path / f"été, 2.{ending}").write_bytes(pack("\r\n".join(lines).encode("utf-8-sig")))
+    assert read_pairs(str(tmp_path / "été, 2" if len(endings) == 2 else path), "de", "en") == pairs
+
+
+def test_a_quoted_tab_stays_in_its_sentence(tmp_path):
+    (tmp_path / "a.tsv").write_text('"eins\tzwei"\tone two\ndrei\tthree\n')
+    assert read_pairs(str(tmp_path / "a.tsv"), None, None) == [PAIRS[2], ("drei", "three")]
+
+
+def test_a_pair_is_named_by_its_file(tmp_path):
+    prefix = write_pair(tmp_path, "a\nb\n", "c\nd\n")
+    data = ParallelData(val={"demo": "demo:val", "mine": prefix}, source="de", target="en")
+    assert data.pairs["val"][501] == ("b", "d")
+    assert data.item_name("val", 501) == f"{prefix}, pair 2"
+
+
 def test_tables_and_prefixes_can_be_mixed(tmp_path):
     (tmp_path / "a.TSV").write_bytes('\ufeffGrüß dich\tSay "hello"\r\n\r\neins zwei\tone two'.encode())
     names = [str(tmp_path / "a.TSV"), write_pair(tmp_path, "drei", "three")]
@@ -53,16 +76,18 @@ def test_a_spreadsheets_quoting_is_undone_and_the_texts_own_is_kept(tmp_path, qu
 def test_mistakes_name_the_file_and_line(tmp_path):
     prefix = write_pair(tmp_path, "a\nb\nc\n", "a\nb\n")
     (tmp_path / "three.tsv").write_text("a\tb\nc\td\te\n")
-    (tmp_path / "latin.tsv").write_bytes("ä\tb\n".encode("latin-1"))
+    (tmp_path / "latin.tsv").write_bytes("a\tb\nä\tb\n".encode("latin-1"))
     (tmp_path / "empty.tsv").touch()
+    (tmp_path / "cut.tsv.gz").write_bytes(gzip.compress(b"a\tb\n" * 99)[:-9])
     (tmp_path / "mac.tsv").write_bytes(b"a\tb\rc\td\r")
     for name, languages, message in [
         (prefix, ("de", "en"), r"text.v1.de has 3 lines, but .*text.v1.en has 2"),
         (prefix, ("de", "fr"), "text.v1.fr: no such file"),
         (prefix, (None, "en"), "data.source=de data.target=en"),
-        (tmp_path / "three.tsv", (None, None), "three.tsv:2: .* 3 column"),
-        (tmp_path / "latin.tsv", (None, None), "not UTF-8"),
+        (tmp_path / "three.tsv", (None, None), "three.tsv, line 2: .* 3 column"),
+        (tmp_path / "latin.tsv", (None, None), "latin.tsv, line 2: not UTF-8"),
         (tmp_path / "mac.tsv", (None, None), "carriage return"),
+        (tmp_path / "cut.tsv.gz", (None, None), "cut.tsv.gz: cannot unpack"),
         (prefix, ("de", "de"), "both de"),
         (tmp_path / "empty.tsv", (None, None), "holds no sentences"),
     ]:

@@ -1,12 +1,17 @@
 import json
+import pickle
+import sys
 
 import pytest
 import torch
 
+from seqtrain.data import speech_module
+from seqtrain.data.corpus import read_corpus
 from seqtrain.data.errors import InputError, UnreadableItem
 from seqtrain.data.sampler import BatchPlan
 from seqtrain.data.speech_module import SpeechData
 from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.data.utterance import Utterance
 
 AUGMENTED = {"speeds": [0.9, 1.0, 1.1], "gain_db": 6}
 
@@ -36,10 +41,11 @@ def test_only_training_audio_is_perturbed():
         assert speeds == expected_speeds
 
 
-def test_duration_limits_apply_to_training_alone():
+def test_duration_limits_apply_to_training_alone(warnings):
     data = speech_data(min_duration=1, max_duration=2)
-    assert data.utterances["train"] == [item for item in data.utterances["val"] if 1 <= item.duration <= 2]
+    assert list(data.utterances["train"]) == [item for item in data.utterances["val"] if 1 <= item.duration <= 2]
     assert len(data.utterances["train"]) < len(data.utterances["val"]) == 108
+    assert f"left out {108 - len(data.utterances['train'])} of 108" in warnings[0]
     with pytest.raises(InputError, match="none of the 108"):
         speech_data(max_duration=0.01)
 
@@ -60,3 +66,47 @@ def test_a_corrupt_file_is_raised_with_its_index(tmp_path):
     with pytest.raises(UnreadableItem, match=r"^\S+bad.wav: cannot read the audio") as raised:
         data.datasets["train"][BatchPlan([3, 108], 0)]
     assert data.item_name("train", raised.value.index) == str(tmp_path / "bad.wav")
+
+
+def write_manifest(path, texts, **fields):
+    audio = str(read_corpus("demo:val")[0].path)
+    entries = ({"audio_filepath": audio, "duration": 1, "text": text} | fields for text in texts)
+    path.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+    return str(path)
+
+
+def test_audio_much_shorter_than_its_duration_is_unreadable(tmp_path):
+    length = Utterance.from_file(read_corpus("demo:val")[0].path).duration
+    near, far = (write_manifest(tmp_path / f"{extra}.jsonl", ["one"], duration=length + extra) for extra in (0.1, 1))
+    dataset = speech_data(train=[near, far]).datasets["train"]
+    assert dataset[BatchPlan([0], 0)].audio_lengths.item() == round(length * 8000)
+    with pytest.raises(UnreadableItem, match="is said to end at"):
+        dataset[BatchPlan([1], 0)]
+
+
+def test_workers_fill_one_cache(monkeypatch):
+    data = speech_data(**AUGMENTED, workers=2, cache_seconds=1000)
+    batches = list(data.train_dataloader())
+    monkeypatch.setattr(Utterance, "read", None)
+    torch.testing.assert_close(
+        [data.datasets["train"][plan] for plan in data.samplers["train"]], batches, atol=0, rtol=0
+    )
+
+
+def test_the_index_has_no_python_object_for_each_utterance(tmp_path):
+    pickled = pickle.dumps(SpeechData(train=write_manifest(tmp_path / "m.jsonl", map(str, range(5000)))))
+    before = sys.getallocatedblocks()
+    data = pickle.loads(pickled)
+    assert sys.getallocatedblocks() - before < 1000
+    assert [utterance.text for utterance in data.utterances["train"][-2:]] == ["4998", "4999"]
+
+
+def test_a_tokenizer_learned_from_a_sample_spells_every_transcript(tmp_path, monkeypatch):
+    monkeypatch.setattr(speech_module, "_TOKENIZER_BYTES", 500)
+    texts = ["one two"] * 2000
+    texts[0], texts[777], texts[-1] = "é", "one 日本", "Q"
+    data = SpeechData(train=write_manifest(tmp_path / "m.jsonl", texts))
+    assert data.training_texts() == data.training_texts()
+    assert len(data.training_texts()) < 100
+    tokenizer = Tokenizer.train(data.training_texts(), "bpe", 30)
+    assert all(tokenizer.decode(tokenizer.encode(text)) == text for text in texts)

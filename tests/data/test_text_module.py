@@ -1,3 +1,4 @@
+import gzip
 import json
 import random
 import tracemalloc
@@ -5,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from seqtrain.data import spans, text_module
+from seqtrain.data import clean_text, spans, text_module
 from seqtrain.data.errors import InputError
 from seqtrain.data.lossless_tokenizer import LosslessTokenizer
 from seqtrain.data.sampler import BatchPlan
@@ -45,15 +46,15 @@ def jsonl(texts, field="text"):
 
 def test_the_last_tenth_of_any_bytes_is_held_out(build, tmp_path):
     content = random.Random(0).randbytes(1000)
-    data = build(train=write(tmp_path / "enwik", content))
+    data = build(train=write(tmp_path / "enwik", content), raw=True)
     assert {split: documents(data, split) for split in data.splits} == {
         "train": [content[:900]],
         "val": [content[900:]],
     }
-    data = build(train=tmp_path / "enwik", val_share=0.05, test_share=0.05)
+    data = build(train=tmp_path / "enwik", raw=True, val_share=0.05, test_share=0.05)
     assert [documents(data, split) for split in data.splits] == [[content[:900]], [content[900:950]], [content[950:]]]
-    assert build(train=tmp_path / "enwik", val_share=0).splits == ["train"]
-    data = build(train=tmp_path / "enwik", val=str(write(tmp_path / "val.txt", b"other")))
+    assert build(train=tmp_path / "enwik", raw=True, val_share=0).splits == ["train"]
+    data = build(train=tmp_path / "enwik", raw=True, val=str(write(tmp_path / "val.txt", b"other")))
     assert [documents(data, split) for split in data.splits] == [[content], [b"other"]]
 
 
@@ -67,7 +68,7 @@ def test_a_folder_is_its_visible_files_in_order(build, tmp_path):
     }
     for name, content in files.items():
         write(tmp_path / ".é, b" / name, content)
-    assert documents(build(train=tmp_path / ".é, b", val_share=0), "train") == [b"one", b"two\r\n", b"three", b"four"]
+    assert documents(build(train=tmp_path / ".é, b", val_share=0), "train") == [b"one\n", b"two\n", b"three", b"four"]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -79,6 +80,42 @@ def test_jsonl_is_divided_between_lines_and_loses_none(seed, build, tmp_path, mo
     content = rng.choice([content, b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n\r\n"), content[:-1]])
     data = build(train=write(tmp_path / "a.jsonl", content), field="body", test_share=rng.uniform(0.1, 0.3))
     assert [text.decode() for split in data.splits for text in documents(data, split)] == texts
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
+@pytest.mark.parametrize("seed", range(12))
+def test_however_a_file_is_saved_it_gives_the_clean_files_result(seed, suffix, build, tmp_path, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(clean_text, "_CHUNK_BYTES", rng.randint(1, 9))
+    monkeypatch.setattr(text_module, "_SAMPLE_PARTS", 7)
+    monkeypatch.setattr(text_module, "_SAMPLE_PART_BYTES", rng.choice([10, 60, 1000]))
+    texts = ["".join(rng.choices("ab é\r\t\u2028", k=rng.randint(0, 30))) + "." for _ in range(40)]
+    saved = clean = jsonl(texts) if suffix == ".jsonl" else "".join(f"{text}\n" for text in texts).encode()
+    changes = [
+        lambda content: content.replace(b"\n", b"\r\n"),
+        lambda content: content[:-1],
+        lambda content: b"\xef\xbb\xbf" + content,
+        gzip.compress,
+    ]
+    chosen = [change for number, change in enumerate(changes) if number == seed or (seed > 3 and rng.random() < 0.6)]
+    for change in chosen:
+        saved = change(saved)
+    name = "é, b" + rng.choice([str.upper, str.lower])(suffix + ".gz" * (gzip.compress in chosen))
+    expected, actual = (
+        build(train=path, test_share=0.2)
+        for path in (write(tmp_path / f"a{suffix}", clean), write(tmp_path / name, saved))
+    )
+    assert list(actual.training_texts()) == list(expected.training_texts())
+    for split in ("train", "val", "test"):
+        assert documents(actual, split) == documents(expected, split)
+    if suffix == ".txt":
+        assert b"".join(documents(actual, split)[0] for split in actual.splits) == clean
+
+
+def test_raw_text_is_only_unpacked(build, tmp_path):
+    content = b"\xef\xbb\xbfa\r\n\xff"
+    data = build(train=write(tmp_path / "a.gz", gzip.compress(content)), raw=True, val_share=0)
+    assert documents(data, "train") == [content]
 
 
 def test_pieces_are_learned_from_a_sample_of_the_training_part_alone(build, tmp_path, monkeypatch):
@@ -111,7 +148,7 @@ def test_the_cache_follows_the_contents_and_the_tokenizer(build, tmp_path):
 
 def test_a_large_corpus_is_never_in_memory(build, tmp_path, monkeypatch):
     monkeypatch.setattr(spans, "_CHUNK_BYTES", 1 << 14)
-    path = write(tmp_path / "one line.txt", b"x" * (1 << 23))
+    path = write(tmp_path / "one line.txt", b"x" * ((1 << 23) - 1))
     tracemalloc.start()
     data = build(train=path, context=4096)
     peak = tracemalloc.get_traced_memory()[1]
@@ -129,7 +166,10 @@ def test_a_large_corpus_is_never_in_memory(build, tmp_path, monkeypatch):
         ("a.txt", b"abc", {"val_share": 0.5, "test_share": 0.5}, "nothing to train on"),
         ("a.txt", b"abc", {"overlap": 1}, "data.overlap"),
         ("a.txt", b"abc" * 9, {"batch_tokens": 0}, "must be positive"),
-        ("a.txt.GZ", b"abc", {}, "unpack it"),
+        ("a.txt.GZ", b"abc", {}, "cannot unpack it"),
+        ("a.tar.gz", b"abc", {}, "is not plain text"),
+        ("a.txt", "é\r\n".encode() * 30000 + b"caf\xe9\n", {}, "a.txt, line 30001: not UTF-8.*data.raw=true"),
+        ("a.txt", b"a\ncaf\xc3", {}, "a.txt, line 2: not UTF-8"),
         ("a.jsonl", jsonl(["abc"] * 29) + b"{oops}\n", {}, r"a.jsonl, line 30: expected one JSON object"),
         ("a.jsonl", jsonl(["abc"] * 30, "body"), {}, 'line 1: no "text" field'),
         ("a.jsonl", jsonl(["abc", None] * 15), {}, "line 2: .* must be a string"),
@@ -170,7 +210,7 @@ def test_training_batches_have_one_shape_and_depend_on_the_seed_and_epoch_alone(
     path = write(tmp_path / "a.txt", random.Random(0).randbytes(1000))
 
     def epoch(seed, number):
-        data = build(train=path, batch_tokens=batch_tokens, seed=seed)
+        data = build(train=path, raw=True, batch_tokens=batch_tokens, seed=seed)
         data.samplers["train"].set_epoch(number)
         return np.stack([batch.labels for batch in data.train_dataloader()])
 
@@ -181,11 +221,11 @@ def test_training_batches_have_one_shape_and_depend_on_the_seed_and_epoch_alone(
 
 def test_a_held_out_file_in_the_training_folder_is_not_trained_on(build, tmp_path):
     for name in ("a", "dev", "held/test", "z"):
-        write(tmp_path / f"{name}.txt", name.encode() * 9)
+        write(tmp_path / f"{name}.txt", name.encode() * 9 + b"\n")
     data = build(train=tmp_path, val=f"{tmp_path}/held/../dev.txt", test=str(tmp_path / "held"))
-    assert documents(data, "train") == list(data.training_texts()) == [b"a" * 9, b"z" * 9]
+    assert documents(data, "train") == list(data.training_texts()) == [b"a" * 9 + b"\n", b"z" * 9 + b"\n"]
     on_purpose = build(train=tmp_path / "a.txt", val=str(tmp_path / "a.txt"))
-    assert documents(on_purpose, "train") == documents(on_purpose, "val") == [b"a" * 9]
+    assert documents(on_purpose, "train") == documents(on_purpose, "val") == [b"a" * 9 + b"\n"]
 
 
 def test_linked_folders_are_read_once(build, tmp_path):
@@ -193,7 +233,7 @@ def test_linked_folders_are_read_once(build, tmp_path):
     write(tmp_path / "elsewhere/b.txt", b"second")
     for name, target in [("more", "../elsewhere"), ("same", "../elsewhere"), ("up", ".")]:
         (tmp_path / "corpus" / name).symlink_to(target)
-    assert documents(build(train=tmp_path / "corpus", val_share=0), "train") == [b"first", b"second"]
+    assert documents(build(train=tmp_path / "corpus", val_share=0), "train") == [b"first\n", b"second\n"]
 
 
 def test_a_run_inside_the_corpus_is_refused(build, tmp_path):

@@ -61,7 +61,7 @@ def test_the_model_learns_and_evaluate_repeats_its_score(trained_run, evaluate, 
 
 def test_bits_per_byte_is_the_cost_of_every_byte_from_the_first(trained_run, evaluate, tmp_path):
     (tmp_path / "short.txt").write_bytes(content := b"\xffSing, O \xc3")
-    evaluate(trained_run, tmp_path / "short.txt", tmp_path)
+    evaluate(trained_run, tmp_path / "short.txt", tmp_path, "data.raw=true")
     logits = seqtrain.load(trained_run, device="cpu").model(torch.tensor([[256, *content[:-1]]]))[0]
     nats = torch.nn.functional.cross_entropy(logits, torch.tensor(list(content))).item()
     assert metrics(tmp_path)["test/bpb"] == pytest.approx(nats / math.log(2), rel=1e-4)
