@@ -23,6 +23,8 @@ class ScoredHypothesis(NamedTuple):
     labels: list[int]
     score: float
     """The log of the summed probability of the alignments that stayed in the beam: at most minus the labels' cost."""
+    frames: list[int]
+    """Each label's frame, on the alignment that led wherever two met."""
 
 
 class _Beam(NamedTuple):
@@ -63,12 +65,12 @@ def beam_search(
     score = torch.full_like(zeros, -torch.inf, dtype=torch.float64)
     score[:, 0] = 0.0
     beam = _Beam(score, zeros, zeros, zeros, zeros, zeros, zeros + model.blank)
-    predicted, state = model.predict(beam.token.view(-1, 1))
+    predicted, state = _predict(model, beam.token.flatten(), None)
     steps = []
     while len(due := lattice.due_slots(beam)):
-        beam = _merge_and_prune(lattice.extend(beam, due, predicted), beam_size)
+        frame_before, beam = beam.frame, _merge_and_prune(lattice.extend(beam, due, predicted), beam_size)
         predicted, state = _follow(model, beam, predicted, state)
-        steps.append((beam.parent, beam.token))
+        steps.append((beam.parent, beam.token, frame_before))
     return _trace_back(steps, beam.score, model.blank)
 
 
@@ -133,7 +135,7 @@ class _Lattice:
     def _arcs(self, beam: _Beam, due: Tensor, predicted: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens worth trying from each due slot, and their log-probabilities with each duration."""
         item, frame, blank = due // self._beam_size, beam.frame.take(due), self._joint.blank
-        token_logits, duration_logits = self._joint(self._encoded[item, frame], predicted[due, 0])
+        token_logits, duration_logits = self._joint(self._encoded[item, frame], predicted[due])
         dtype = torch.promote_types(token_logits.dtype, torch.float32)
         tokens = torch.nn.functional.pad(token_logits[:, :blank].topk(self._label_count).indices, (1, 0), value=blank)
         log_probs = token_logits.log_softmax(dim=-1, dtype=dtype).gather(1, tokens)[:, :, None]
@@ -171,21 +173,27 @@ def _follow(model: Transducer, beam: _Beam, predicted: Tensor, state: PredictorS
     grown = ((beam.token != model.blank) & (beam.score > -torch.inf)).flatten().nonzero()[:, 0]
     if len(grown):
         before = tuple(part.index_select(-2, grown) for part in state)
-        predicted[grown], after = model.predict(beam.token.take(grown)[:, None], before)
+        predicted[grown], after = _predict(model, beam.token.take(grown), before)
         for part, new_part in zip(state, after, strict=True):
             part.index_copy_(-2, grown, new_part)
     return predicted, state
 
 
-def _trace_back(steps: list[tuple[Tensor, Tensor]], scores: Tensor, blank: int) -> list[list[ScoredHypothesis]]:
+def _predict(model: Transducer, label: Tensor, state: PredictorState | None) -> tuple[Tensor, PredictorState]:
+    output, state = model.predictor.step(label, state)
+    return model.joint.predictor_projection(output), state
+
+
+def _trace_back(steps: list[tuple[Tensor, Tensor, Tensor]], scores: Tensor, blank: int) -> list[list[ScoredHypothesis]]:
     slots = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
-    paths = slots.new_empty(*scores.shape, len(steps))
-    for step, (parent, token) in reversed(list(enumerate(steps))):
-        paths[..., step], slots = token.gather(1, slots), parent.gather(1, slots)
+    paths = slots.new_empty(*scores.shape, 2, len(steps))
+    for step, (parent, token, frame_before) in reversed(list(enumerate(steps))):
+        paths[..., 0, step], slots = token.gather(1, slots), parent.gather(1, slots)
+        paths[..., 1, step] = frame_before.gather(1, slots)
     return [
         [
-            ScoredHypothesis(path[path != blank].tolist(), score)
-            for path, score in zip(item_paths, item_scores, strict=True)
+            ScoredHypothesis(tokens[tokens != blank].tolist(), score, frames[tokens != blank].tolist())
+            for (tokens, frames), score in zip(item_paths, item_scores, strict=True)
             if score != -torch.inf
         ]
         for item_paths, item_scores in zip(paths.cpu().numpy(), scores.tolist(), strict=True)

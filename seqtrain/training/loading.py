@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from seqtrain.data.errors import InputError
 from seqtrain.data.lossless_tokenizer import AnyTokenizer, restore_tokenizer
@@ -29,6 +30,18 @@ _FRONT_ENDS: dict[str, type[Recognizer | Translator | Generator]] = {
     "translation": Translator,
     "language": Generator,
 }
+
+
+class _WithoutRandomWeights(TorchFunctionMode):
+    """Skips the drawing of parameters that are about to be loaded. The meta device would lose computed buffers too."""
+
+    _DRAWS = (nn.init.kaiming_uniform_, nn.init.uniform_, nn.init.normal_, Tensor.uniform_, Tensor.normal_)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in self._DRAWS and isinstance(target := args[0] if args else kwargs["tensor"], nn.Parameter):
+            return target
+        return function(*args, **kwargs)
 
 
 def load(
@@ -58,7 +71,8 @@ def restore(checkpoint: Checkpoint, model_class: type[nn.Module] | None = None) 
         vocab_size = len(tokenizer)
     except (KeyError, RuntimeError) as error:
         raise InputError("the checkpoint's tokenizer is damaged") from error
-    model = build_model(checkpoint.config["model"], vocab_size, model_class)
+    with _WithoutRandomWeights():
+        model = build_model(checkpoint.config["model"], vocab_size, model_class)
     try:
         model.load_state_dict(checkpoint.weights)
     except RuntimeError as error:

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from seqtrain.data.corpus import read_corpus
 from seqtrain.data.errors import InputError
 from seqtrain.data.lossless_tokenizer import as_bytes
 from seqtrain.data.sources import source_names
@@ -18,6 +17,7 @@ from seqtrain.data.text import arriving_words, read_lines
 from seqtrain.decoding.generator import Generator
 from seqtrain.decoding.recognizer import Recognizer
 from seqtrain.decoding.translator import Translator
+from seqtrain.training.file_transcription import FileOptions, transcribe_files
 from seqtrain.training.live_transcription import transcribe_standard_input
 from seqtrain.training.loading import load
 from seqtrain.training.settings import Settings, applying, given
@@ -28,33 +28,20 @@ T = TypeVar("T")
 
 
 def predict(config: Settings) -> None:
+    options = FileOptions.of(config)  # before a large model is loaded
     front_end = load(config["checkpoint"], device=config["device"], **given(config["decoding"]))
-    if isinstance(front_end, Recognizer) and config["input"] in (None, "-"):
-        transcribe_standard_input(front_end, config)
+    if isinstance(front_end, Recognizer) and config["input"] not in (None, "-"):
+        transcribe_files(front_end, config["input"], options)
+    elif options.has_times:
+        raise InputError("format=jsonl, format=srt and alignment need a speech model, and audio files as input=...")
     elif isinstance(front_end, Recognizer):
-        _transcribe(front_end, config)
+        transcribe_standard_input(front_end, config)
     elif isinstance(front_end, Generator):
         _continue_prompts(front_end, config)
     elif config["input"] in (None, "-"):
         _translate_as_it_arrives(front_end)
     else:
         _translate_files(front_end, config)
-
-
-def _transcribe(recognizer: Recognizer, config: Settings) -> None:
-    """Print each input's name, a tab and its transcript, in the order given; or its N-best list, a line each."""
-    with applying("batch_seconds"):
-        batch_seconds = float(config["batch_seconds"])
-    for window in _windows(read_corpus(config["input"], need_text=False), 512):
-        if recognizer.n_best is None:
-            results = [[text] for text in recognizer.transcribe([*window], batch_seconds=batch_seconds)]
-        else:
-            results = [
-                [f"{rank}\t{score:.4f}\t{text}" for rank, (text, score) in enumerate(transcripts, start=1)]
-                for transcripts in recognizer.transcribe_n_best([*window], batch_seconds=batch_seconds)
-            ]
-        for utterance, lines in zip(window, results, strict=True):
-            print(*(f"{utterance.name}\t{line}" for line in lines), sep="\n", flush=True)
 
 
 def _translate_files(translator: Translator, config: Settings) -> None:

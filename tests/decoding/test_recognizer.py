@@ -69,12 +69,11 @@ def test_ambiguous_samples_are_refused(samples):
 
 
 @pytest.mark.parametrize("durations", [None, [0, 1, 2]])
-def test_alignment_times_every_piece_in_order(device, durations):
+def test_alignment_times_every_word_in_order(device, durations):
     recognizer = tiny_recognizer(device, durations=durations)
-    pieces, times = zip(*recognizer.align(clip(SAMPLE_RATE), "two one"), strict=True)
-    assert "".join(pieces) == "▁two▁one"
-    assert list(times) == sorted(times)
-    assert 0 <= times[0] <= times[-1] < 1
+    two, one = recognizer.align(clip(SAMPLE_RATE), "two one")
+    assert (two.text, one.text) == ("two", "one")
+    assert 0 <= two.start <= two.end <= one.start < one.end <= 1
     assert recognizer.align(clip(800), "") == []
 
 

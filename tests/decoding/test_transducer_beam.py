@@ -64,23 +64,24 @@ def test_a_narrow_beam_underestimates_and_ignores_the_rest_of_the_batch(device, 
     found = beam_search(model, encoded, frame_counts, beam_size, max_symbols=2)
     assert any(hypotheses[0].labels for hypotheses in found)
     for hypotheses, item, count in zip(found, encoded, frame_counts, strict=True):
-        labels, scores = zip(*hypotheses, strict=True)
+        labels, scores, _ = zip(*hypotheses, strict=True)
         assert 1 <= len(set(map(tuple, labels))) == len(labels) <= beam_size
         assert list(scores) == sorted(scores, reverse=True)
         for hypothesis in hypotheses:
             cost = model.joint.costs(*joint_inputs(model, item[:count], hypothesis.labels)).item()
             assert hypothesis.score <= -cost + 1e-9
         (alone,) = beam_search(model, item[None, :count], count[None], beam_size, max_symbols=2)
-        assert alone == [(hypothesis.labels, pytest.approx(hypothesis.score, abs=1e-9)) for hypothesis in hypotheses]
+        assert alone == [(labels, pytest.approx(score, abs=1e-9), frames) for labels, score, frames in hypotheses]
 
 
 @every_predictor
 def test_a_beam_of_one_is_greedy_search_for_an_rnnt(predictor):
     model, encoded, frame_counts = random_case([13, 1, 7, 12], predictor=predictor)
     model.joint.output.bias[model.blank] += 2
-    expected = [[emission.label for emission in path] for path in greedy_search(model, encoded, frame_counts)]
+    expected = [[emission[:2] for emission in path] for path in greedy_search(model, encoded, frame_counts)]
     assert any(expected)
-    assert [best.labels for (best,) in beam_search(model, encoded, frame_counts, 1)] == expected
+    found = beam_search(model, encoded, frame_counts, 1)
+    assert [list(zip(best.labels, best.frames, strict=True)) for (best,) in found] == expected
 
 
 def test_a_model_that_never_emits_a_blank_still_ends():
@@ -95,7 +96,7 @@ def test_frames_that_no_durations_add_up_to_are_left_out():
     found = beam_search(model, encoded, frame_counts, 3)
     assert found == beam_search(model, encoded, torch.tensor([6, 0, 0]), 3)
     assert len(found[0]) == 3
-    assert found[1:] == [[([], 0.0)], [([], 0.0)]]
+    assert found[1:] == [[([], 0.0, [])], [([], 0.0, [])]]
     assert beam_search(model, encoded[:0], frame_counts[:0], 3) == []
 
 

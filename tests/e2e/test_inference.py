@@ -113,9 +113,9 @@ def test_load_transcribes_and_aligns(trained_run, utterances, device):
     recognizer = seqtrain.load(trained_run, device=device)
     assert recognizer.transcribe(utterances) == [utterance.text for utterance in utterances]
     longest = max(utterances, key=lambda utterance: utterance.duration)
-    tokens = recognizer.align(longest, longest.text)
-    assert [token.piece for token in tokens] == list(f" {longest.text}".replace(" ", "▁"))
-    assert all(0 <= token.time < longest.duration for token in tokens)
+    words = recognizer.align(longest, longest.text)
+    assert [word.text for word in words] == longest.text.split()
+    assert all(longest.offset <= word.start < longest.offset + longest.duration for word in words)
 
 
 @pytest.mark.parametrize(

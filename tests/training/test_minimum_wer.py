@@ -41,8 +41,8 @@ def test_loss_and_gradient_are_those_of_the_definition(device, predictor, durati
 
     expected = 0
     for text, item, count, beam in zip(TEXTS, encoded, frame_counts, beams, strict=True):
-        scores = torch.stack([log_likelihood_by_definition(model, item[:count], labels) for labels, _ in beam])
-        errors = [edit_distance(tuple(text.split()), tuple(tokenizer.decode(labels).split())) for labels, _ in beam]
+        scores = torch.stack([log_likelihood_by_definition(model, item[:count], labels) for labels, *_ in beam])
+        errors = [edit_distance(tuple(text.split()), tuple(tokenizer.decode(labels).split())) for labels, *_ in beam]
         reference = log_likelihood_by_definition(model, item[:count], tokenizer.encode(text))
         expected = expected + scores.softmax(0) @ scores.new_tensor(errors) - likelihood_weight * reference
     loss = objective(*batch)["loss"]
