@@ -7,6 +7,7 @@ checkpoint: ???  # a run directory or a checkpoint file
 run_dir: runs/evaluate  # if it is in use, the results go to a new subfolder
 normalization: null  # speech: none, lower or lower_no_punctuation; the run's own unless given
 plot: null  # the number of a sentence, from 1, whose path of reads and writes to draw
+distributed_backend: null  # with trainer.devices; as in training
 
 data:
   test: ???

@@ -15,11 +15,14 @@ checkpoint: null  # with finetune=RECIPE, the run directory or checkpoint to sta
 normalization: none  # of speech transcripts when errors are counted; or lower, or lower_no_punctuation
 seed: 0
 threads: null  # of PyTorch on the CPU; null leaves it one a core
+distributed_backend: null  # nccl on GPUs and gloo on CPUs; with gloo, ranks may share a GPU
+max_skipped_steps: 20  # so many steps in a row with a loss or gradient that is not finite end the run
 
 tokenizer:
   kind: bpe  # bpe, unigram, word or char
   vocab_size: 500  # at most; char takes every character
 
 checkpoints:
-  every_n_steps: 1000  # how often last.ckpt is rewritten
+  every_n_steps: 1000  # how often last.ckpt is rewritten, from which the same command resumes
+  every_minutes: 10  # and at the latest
   keep_best: 3

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from seqtrain.data.errors import InputError
+from seqtrain.data.errors import InputError, Stopped
 
 
 class Command(NamedTuple):
@@ -144,6 +144,9 @@ def _report_mistakes(run: Callable[[], object]) -> None:
         sys.exit(128 + signal.SIGPIPE)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except Stopped as stop:
+        print(f"seqtrain: {stop}", file=sys.stderr)
+        sys.exit(stop.status)
     except (InputError, BuildError, OSError) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise

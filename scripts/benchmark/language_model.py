@@ -7,36 +7,16 @@ from collections.abc import Iterator
 
 import torch
 from harness import Case, relative_error
-from recipes import training_settings
+from recipes import TrainingStep, training_settings
 from stock_language_model import StockLanguageModel
-from torch import Tensor, nn
 
 from seqtrain.data.sampler import BatchPlan
-from seqtrain.data.windows import WindowBatch
-from seqtrain.training.captured_steps import CapturedSteps
-from seqtrain.training.optimization import Optimization
-from seqtrain.training.runs import new_task
+from seqtrain.training.tasks import new_task
 
 _CPU_SIZES = "model.layers=2", "model.context=256"  # enough to show that the benchmark runs
 
 
-class _Step:
-    """The forward and backward pass, replayed as a CUDA graph on a GPU, then clipping and fused AdamW."""
-
-    def __init__(self, task: nn.Module, optimization: Optimization, batch: WindowBatch) -> None:
-        self.task, self.batch, self.optimizer = task, batch, optimization.optimizer(task, fused=True)
-        self.call = CapturedSteps(task) if batch.labels.is_cuda else task
-        self.parameters = list(task.parameters())
-
-    def __call__(self) -> list[Tensor]:
-        with torch.autocast(self.batch.labels.device.type, torch.bfloat16, enabled=self.batch.labels.is_cuda):
-            costs, tokens = self.call(self.batch)
-        (loss := costs["loss"] / tokens).backward()
-        nn.utils.clip_grad_norm_(self.parameters, 1.0)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return [loss.detach()]
-
+class _Step(TrainingStep):
     def warm_up(self) -> None:
         start = time.perf_counter()
         for _ in range(3):  # to compile, to capture, and to replay

@@ -9,7 +9,7 @@ from seqtrain.data.windows import WindowBatch
 from seqtrain.models.norms import unit_rms
 from seqtrain.models.positions import rotate, rotations
 from seqtrain.models.sparse_transformer import SparseTransformer
-from seqtrain.training.captured_steps import Costs
+from seqtrain.training.gradient import Costs
 
 
 class _Block(nn.Module):

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import torch
 from harness import Case, Step, relative_error
-from recipes import training_settings
+from recipes import TrainingStep, training_settings
 from torch import Tensor, nn
 
 from seqtrain.data.parallel_module import ParallelBatch
-from seqtrain.training.captured_steps import CapturedSteps, Costs
+from seqtrain.training.gradient import Costs
 from seqtrain.training.loading import build_model
 from seqtrain.training.optimization import Optimization
 
@@ -21,27 +21,19 @@ class _Training(nn.Module):
         config = training_settings("experiment=translate_multi30k", f"model.policy.kind={kind}")
         self.model = build_model(config["model"], _VOCAB_SIZE).to(device)
         self.model.ends_word[:-1].bernoulli_(0.85)
-        self.optimizer = Optimization(**config["optim"]).optimizer(self.model, fused=True)
         source, target = torch.randint(_VOCAB_SIZE, (2, _SENTENCES, _PIECES), device=device)
         source[:, -1] = target[:, -1] = _VOCAB_SIZE
         lengths = torch.full((_SENTENCES,), _PIECES, device=device)
         self.batch = ParallelBatch(source, target, lengths, lengths)
-        self.captured = CapturedSteps(self) if graphs else None
+        self.step = TrainingStep(self, Optimization(**config["optim"]), self.batch, graphs)
 
     def forward(self, batch: ParallelBatch) -> Costs:
         return self.model(batch.source, batch.target, batch.target_lengths), batch.target_lengths.sum()
 
     def loss(self, bfloat16: bool) -> Tensor:
         with torch.autocast(self.batch.source.device.type, torch.bfloat16, enabled=bfloat16):
-            costs, tokens = (self.captured or self)(self.batch)
+            costs, tokens = self(self.batch)
         return costs["loss"] / tokens
-
-    def step(self) -> list[Tensor]:
-        self.optimizer.zero_grad()
-        (loss := self.loss(self.batch.source.is_cuda)).backward()
-        nn.utils.clip_grad_norm_(self.parameters(), 1.0)
-        self.optimizer.step()
-        return [loss]
 
 
 def _error(kind: str, device: torch.device) -> float:

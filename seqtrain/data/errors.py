@@ -1,4 +1,6 @@
-"""The errors that stand for a user's mistake."""
+"""What ends a command with a message, not a traceback."""
+
+from signal import Signals
 
 
 class InputError(ValueError):
@@ -11,3 +13,11 @@ class UnreadableItem(InputError):
     def __init__(self, message: str, index: int) -> None:
         super().__init__(message)
         self.index = index
+
+
+class Stopped(BaseException):
+    """A signal ends the command."""
+
+    def __init__(self, signal: int, outcome: str = "") -> None:
+        super().__init__(f"received {Signals(signal).name}{outcome}")
+        self.signal, self.status = signal, 128 + signal

@@ -1,24 +1,28 @@
 """What the training loop needs from any task's data."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
 from seqtrain.data.errors import InputError
-from seqtrain.data.sampler import BatchPlan, LengthBatchSampler
+from seqtrain.data.loader import Shares, Troubled, build_loader, deliver
+from seqtrain.data.sampler import LengthBatchSampler
 from seqtrain.data.sets import check_weights, consecutive_ranges, mix
-from seqtrain.data.skips import UNREADABLE_SHARE
+from seqtrain.data.skips import UNREADABLE_SHARE, Skips
 
 T = TypeVar("T")
 
 
 class DataModule(LightningDataModule, ABC):
-    """Serves the splits `train`, `val` and `test`, each a dataset of whole batches and the sampler that plans them."""
+    """Serves the splits `train`, `val` and `test`, each a dataset of whole batches and the sampler that plans them.
+
+    The first rank constructs it, and the others get a pickled copy.
+    """
 
     batch_setting = "data.batch_tokens"
     """What to lower when memory runs out."""
@@ -34,6 +38,8 @@ class DataModule(LightningDataModule, ABC):
         """For each split, where the items of each of its sets lie."""
         self.datasets: dict[str, Dataset[Any]] = {}
         self.samplers: dict[str, LengthBatchSampler] = {}
+        self._done: dict[int, int] = {}
+        self._skips: dict[str, Skips] = {}
 
     @property
     @abstractmethod
@@ -48,6 +54,25 @@ class DataModule(LightningDataModule, ABC):
         """By which a user finds the item."""
         return f"item {index + 1}"
 
+    def item_names(self, epoch: int, number: int) -> list[str]:
+        """Of a training batch, counted from 0, with every rank's share."""
+        plan = next(itertools.islice(self.samplers["train"].plans(epoch), number, None))
+        return [self.item_name("train", index) for index in plan.indices]
+
+    def resume_at(self, epoch: int, batches: int) -> None:
+        """Start training in that epoch, after so many of its batches."""
+        self._done = {epoch: batches}
+
+    def largest_batches(self) -> Iterator[Any]:
+        """This rank's shares of the training batches that need the most memory."""
+        for plan in map(self._shares("train").of, self.samplers["train"].largest()):
+            yield self._unpack("train", deliver(self.datasets["train"], plan))
+
+    def skipped(self, split: str) -> Skips:
+        """The items that this rank could not read."""
+        total = sum(map(len, self.sets[split].values()))
+        return self._skips.setdefault(split, Skips(split, total, self.unreadable_share))
+
     def train_dataloader(self) -> DataLoader[Any]:
         return self._loader("train")
 
@@ -58,9 +83,17 @@ class DataModule(LightningDataModule, ABC):
         return self._loader("test")
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if isinstance(batch, InputError):
-            raise batch
-        return batch
+        assert self.trainer is not None
+        return self._unpack("train" if self.trainer.training else "test" if self.trainer.testing else "val", batch)
+
+    def _unpack(self, split: str, delivery: Any) -> Any:
+        if not isinstance(delivery, Troubled):
+            return delivery
+        if delivery.error:
+            raise delivery.error
+        for index, problem in delivery.unreadable.items():
+            self.skipped(split).add(index, problem)
+        return delivery.batch
 
     def _join(self, split: str, sets: Mapping[str, Sequence[T]]) -> list[T]:
         self.sets[split] = consecutive_ranges({name: len(items) for name, items in sets.items()})
@@ -74,27 +107,10 @@ class DataModule(LightningDataModule, ABC):
         check_weights(self.weights, self.sets["train"])
         return mix(self.sets["train"], self.weights, np.asarray(lengths), usable)
 
+    def _shares(self, split: str) -> Shares:
+        rank, ranks = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        return Shares(self.samplers[split], rank, ranks, self._done if split == "train" else {})
+
     def _loader(self, split: str) -> DataLoader[Any]:
-        workers = min(self.workers, len(self.samplers[split]))
-        return DataLoader(
-            _ErrorsAsValues(self.datasets[split]),
-            sampler=self.samplers[split],  # Lightning's set_epoch would never reach a batch_sampler
-            batch_size=None,
-            num_workers=workers,
-            generator=torch.Generator(),  # or each pass draws from the generator that dropout uses
-            persistent_workers=workers > 0,
-            pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
-        )
-
-
-class _ErrorsAsValues(Dataset[Any]):
-    """A DataLoader would paste a worker's traceback into the message of an error that it raises."""
-
-    def __init__(self, dataset: Dataset[Any]) -> None:
-        self.dataset = dataset
-
-    def __getitem__(self, plan: BatchPlan) -> Any:
-        try:
-            return self.dataset[plan]
-        except InputError as error:
-            return error
+        on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        return build_loader(self.datasets[split], self._shares(split), self.workers, pin_memory=on_gpu)

@@ -38,7 +38,7 @@ class LengthBatchSampler(Sampler[BatchPlan]):
         for name, value in {"the batch size": budget, "buckets": buckets, "repeat": repeat}.items():
             if not value > 0:
                 raise InputError(f"{name} must be positive, not {value}")
-        self.repeat, self.seed, self.epoch = repeat, seed, 0
+        self.repeat, self.seed = repeat, seed
         sizes = np.asarray(lengths, dtype=np.float64)
         among = np.arange(len(sizes)) if among is None else among
         order = among[np.argsort(sizes[among], kind="stable")]
@@ -51,15 +51,16 @@ class LengthBatchSampler(Sampler[BatchPlan]):
             math.ceil(repeat * len(members) / max(1, budget // max(sizes[members[-1]], 1e-9)))
             for members in self._buckets
         ]
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+        self._longest = sizes[[members[-1] for members in self._buckets]]
 
     def __len__(self) -> int:
         return sum(self._batch_counts)
 
     def __iter__(self) -> Iterator[BatchPlan]:
-        rng = np.random.default_rng([self.seed or 0, self.epoch])
+        return self.plans(0)
+
+    def plans(self, epoch: int) -> Iterator[BatchPlan]:
+        rng = np.random.default_rng([self.seed or 0, epoch])
 
         def arrange(items: np.ndarray) -> np.ndarray:
             return items if self.seed is None else rng.permutation(items)
@@ -69,3 +70,14 @@ class LengthBatchSampler(Sampler[BatchPlan]):
             batches += np.array_split(np.concatenate([arrange(members) for _ in range(self.repeat)]), count)
         for position in arrange(np.arange(len(batches))):
             yield BatchPlan(batches[position].tolist(), int(rng.integers(1 << 63)))
+
+    @property
+    def batch_sizes(self) -> np.ndarray:
+        """The most items in a batch of each bucket."""
+        return -(-self.repeat * np.array(list(map(len, self._buckets))) // self._batch_counts)
+
+    def largest(self) -> list[BatchPlan]:
+        """The worst cases for memory: the longest items that can share a batch, and the batch of most padded length."""
+        sizes = self.batch_sizes
+        buckets = dict.fromkeys([len(sizes) - 1, int(np.argmax(sizes * self._longest))])
+        return [BatchPlan(np.resize(self._buckets[bucket][::-1], sizes[bucket]).tolist(), 0) for bucket in buckets]

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from seqtrain.data.errors import InputError
 
@@ -23,6 +23,9 @@ class Skips:
 
     def __len__(self) -> int:
         return len(self._items)
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._items)
 
     def add(self, item: Hashable, problem: str) -> None:
         """An item counts once, however often it comes up."""

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ class WeightAverage:
     """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self.decay = decay
+        self.decay, self.is_swapped = decay, False
         self._log_decay = 0.0  # of the product of all decays so far, which itself would underflow
         self._marks: dict[Tensor, Tensor] = {}  # each row's `_log_decay` when its average was last up to date
         self._averages: dict[Tensor, Tensor] = {}  # by tensor, since a tied one has several names
@@ -45,9 +46,24 @@ class WeightAverage:
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        """The averages by name. Reading them walks the sparse tables."""
-        self._catch_up_tables()
-        return {name: self._averages[live] for name, live in self._live.items()}
+        """The averages by name. Sparse tables are brought up to date in a copy, so that saving changes no rounding."""
+        return {
+            name: self._caught_up(self._averages[live].clone(), live, self._marks[live])
+            if live in self._marks
+            else self._averages[live]
+            for name, live in self._live.items()
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        tensors = {name: (self._averages[live], self._marks.get(live)) for name, live in self._live.items()}
+        return {"log_decay": self._log_decay, "tensors": tensors}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._log_decay = state["log_decay"]
+        for name, (average, marks) in state["tensors"].items():
+            self._averages[self._live[name]].copy_(average)
+            if marks is not None:
+                self._marks[self._live[name]].copy_(marks)
 
     def before_step(self) -> None:
         """Bring up to date the rows that have a gradient, which the optimizer is about to move."""
@@ -66,23 +82,25 @@ class WeightAverage:
     @torch.no_grad()
     def swap(self) -> None:
         """Exchange the model's weights with the averaged ones; a second call undoes it."""
-        self._catch_up_tables()
+        self.is_swapped = not self.is_swapped
+        for table in self._marks:
+            self._catch_up(table, None)
         for live, average in self._averages.items():
             previous = live.clone()
             live.copy_(average)
             average.copy_(previous)
 
-    def _catch_up_tables(self) -> None:
-        for table in self._marks:
-            self._catch_up(table, None)
+    @torch.no_grad()
+    def _caught_up(self, average: Tensor, live: Tensor, marks: Tensor) -> Tensor:
+        shares = (self._log_decay - marks).expm1_().neg_().to(average.dtype)
+        return average.lerp_(live.to(average.dtype), shares.view(-1, *[1] * (live.ndim - 1)))
 
     @torch.no_grad()
     def _catch_up(self, table: Tensor, rows: Tensor | None) -> None:
         """None means every row."""
         wholes = self._averages[table], table, self._marks[table]
         average, live, marks = wholes if rows is None else (whole.index_select(0, rows) for whole in wholes)
-        shares = (self._log_decay - marks).expm1_().neg_().to(average.dtype)
-        average.lerp_(live.to(average.dtype), shares.view(-1, *[1] * (table.ndim - 1)))
+        self._caught_up(average, live, marks)
         if rows is None:
             marks.fill_(self._log_decay)
         else:

@@ -35,7 +35,7 @@ class Checkpoint:
         """Read a checkpoint file, a run's best checkpoint or else its last, or a model's folder, here or on the hub."""
         is_remote = isinstance(source, str) and hub.is_hub_name(source)
         path = hub.download(str(source)) if is_remote else _locate(Path(source).expanduser())
-        entries = read_folder(path) if path.is_dir() else _read_file(path)
+        entries = read_folder(path) if path.is_dir() else read_file(path)
         if not isinstance(entries, dict) or not isinstance(entries.get(VERSION_KEY), int):
             raise InputError(f"{path}: not a seqtrain checkpoint")
         if (version := entries[VERSION_KEY]) > FORMAT_VERSION:
@@ -47,10 +47,10 @@ class Checkpoint:
         return cls(**{field.name: entries[field.name] for field in fields(cls)})
 
 
-def _read_file(path: Path) -> Any:
+def read_file(path: Path, mmap: bool = True) -> Any:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError) as error:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
         raise InputError(f"{path}: cut short, damaged, or not a seqtrain checkpoint") from error
 
 

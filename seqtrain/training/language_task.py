@@ -19,7 +19,7 @@ from seqtrain.decoding.generator import Generator
 from seqtrain.models.padding import padding_mask
 from seqtrain.models.sparse_transformer import SparseTransformer
 from seqtrain.ops.jit import cache_folder
-from seqtrain.training.captured_steps import Costs
+from seqtrain.training.gradient import Costs
 from seqtrain.training.settings import Settings, applying, construct
 from seqtrain.training.task import Task
 

@@ -65,14 +65,19 @@ def load(
     return construct("decoding", _FRONT_ENDS[checkpoint.config["task"]], settings, model.eval(), tokenizer)
 
 
-def restore(checkpoint: Checkpoint, model_class: type[nn.Module] | None = None) -> tuple[Any, AnyTokenizer]:
+def tokenizer_of(checkpoint: Checkpoint) -> AnyTokenizer:
     try:
         tokenizer = restore_tokenizer(checkpoint.tokenizer)
-        vocab_size = len(tokenizer)
+        len(tokenizer)  # SentencePiece notices an empty model only when it is used
     except (KeyError, RuntimeError) as error:
         raise InputError("the checkpoint's tokenizer is damaged") from error
+    return tokenizer
+
+
+def restore(checkpoint: Checkpoint, model_class: type[nn.Module] | None = None) -> tuple[Any, AnyTokenizer]:
+    tokenizer = tokenizer_of(checkpoint)
     with _WithoutRandomWeights():
-        model = build_model(checkpoint.config["model"], vocab_size, model_class)
+        model = build_model(checkpoint.config["model"], len(tokenizer), model_class)
     try:
         model.load_state_dict(checkpoint.weights)
     except RuntimeError as error:

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from seqtrain.training.task import is_logged
+from seqtrain.training.learner import is_logged
 
 
 class StepProgress(ProgressBar):

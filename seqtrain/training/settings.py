@@ -16,6 +16,15 @@ def given(section: Settings) -> Settings:
     return {name: value for name, value in section.items() if value is not None}
 
 
+def leaves(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value under its dotted name."""
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
 @contextmanager
 def applying(section: str, *errors: type[Exception]) -> Iterator[None]:
     """Report a constructor's complaint about its arguments, or any of `errors`, as a mistake in that section."""

@@ -8,39 +8,64 @@ import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import disable_possible_user_warnings
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from seqtrain.data.errors import InputError
+from seqtrain.training.checkpoint_writer import CheckpointFiles
+from seqtrain.training.cluster.launch import DataParallel
+from seqtrain.training.epoch_loop import EpochLoop
 from seqtrain.training.progress import StepProgress
 from seqtrain.training.settings import Settings, applying
 
+_NOT_SETTABLE = {
+    "logger": "choose loggers with logger=",
+    "enable_checkpointing": "a run always writes checkpoints; checkpoints.every_n_steps says how often",
+    "use_distributed_sampler": "every batch is shared among the devices",
+    "sync_batchnorm": "a rank may have no items of a batch; model.encoder.conv_norm=layer needs no batch statistics",
+}
 
-def build_trainer(settings: Settings, loggers: Settings | None = None, callbacks: Sequence[Callback] = ()) -> Trainer:
+
+def build_trainer(
+    settings: Settings, loggers: Settings | None = None, callbacks: Sequence[Callback] = (), backend: str | None = None
+) -> Trainer:
     """`precision: null` means bfloat16 on a GPU and float32 elsewhere. A value with a `_target_` is instantiated."""
     _silence_advice()
+    if backend not in (None, "gloo", "nccl"):
+        raise InputError(f"distributed_backend must be gloo or nccl, not {backend!r}")
     with applying("logger", InstantiationException):
         logger = [instantiate(entry) for entry in (loggers or {}).values()]
-    with applying("trainer", InstantiationException, MisconfigurationException):
+    with applying("trainer", InstantiationException, MisconfigurationException, RuntimeError):
         arguments = instantiate(settings, _convert_="all")
+        _check_arguments(arguments)
         if arguments.get("precision") is None:
             on_gpu = torch.cuda.is_available() and arguments.get("accelerator") != "cpu"
             arguments["precision"] = "bf16-mixed" if on_gpu else "32-true"
-        if "enable_checkpointing" in arguments:
-            raise InputError("a run always writes checkpoints; checkpoints.every_n_steps says how often")
         progress = [StepProgress()] if arguments.get("enable_progress_bar", True) else []
-        trainer = Trainer(
-            logger=logger or False,
-            callbacks=[*(arguments.pop("callbacks", None) or ()), *progress, *callbacks],
-            enable_checkpointing=bool(callbacks),  # or Lightning adds a writer of its own
-            enable_model_summary=arguments.pop("enable_model_summary", False),
-            **arguments,
-        )
-    if trainer.world_size > 1:
-        raise InputError("a run uses one device: set trainer.devices=1 and trainer.num_nodes=1")
+        plugins = arguments.get("plugins") or []
+        arguments = {"enable_model_summary": False, **arguments} | {
+            "logger": logger or False,
+            "callbacks": [*(arguments.get("callbacks") or ()), *progress, *callbacks],
+            "enable_checkpointing": bool(callbacks),  # or Lightning adds a writer of its own
+            "plugins": [*(plugins if isinstance(plugins, list) else [plugins]), CheckpointFiles()],
+            "use_distributed_sampler": False,
+        }
+        trainer = Trainer(**arguments)
+        if isinstance(trainer.strategy, DDPStrategy):  # only Lightning knows what `devices: auto` comes to
+            trainer = Trainer(**arguments | {"strategy": DataParallel(process_group_backend=backend)})
     if not trainer.precision.endswith(("-mixed", "32-true")):
         raise InputError(f"trainer.precision must be bf16-mixed, 16-mixed or 32-true, not {trainer.precision}")
+    EpochLoop.install(trainer)
     return trainer
+
+
+def _check_arguments(arguments: Settings) -> None:
+    if arguments.get("strategy", "auto") not in ("auto", "ddp"):
+        raise InputError(f"trainer.strategy must be auto or ddp, not {arguments['strategy']}")
+    for name, reason in _NOT_SETTABLE.items():
+        if name in arguments:
+            raise InputError(f"trainer.{name} cannot be set: {reason}")
 
 
 def _silence_advice() -> None:

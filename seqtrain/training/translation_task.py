@@ -16,6 +16,7 @@ from seqtrain.data.parallel_text import Pair
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.decoding.translator import Translation, Translator
 from seqtrain.models.translator import MonotonicTransformer
+from seqtrain.training.cluster import ranks
 from seqtrain.training.latency import latencies
 from seqtrain.training.settings import Settings, applying, construct
 from seqtrain.training.task import Task, spread_examples
@@ -49,10 +50,20 @@ class TranslationTask(Task):
     def on_train_batch_start(self, batch: ParallelBatch, batch_idx: int) -> None:
         self.model.policy.set_training_progress(self.training_progress)
 
+    def on_validation_epoch_start(self) -> None:
+        super().on_validation_epoch_start()
+        self._held_out_totals = torch.zeros(2, dtype=torch.float64)
+
     def validation_step(self, batch: ParallelBatch, batch_idx: int) -> None:
         super().validation_step(batch, batch_idx)
-        costs, tokens = self(batch)
-        self.log("val/loss", costs["loss"] / tokens, batch_size=int(tokens))
+        if batch:
+            costs, tokens = self(batch)
+            self._held_out_totals += torch.stack([costs["loss"], tokens]).cpu()
+
+    def on_validation_epoch_end(self) -> None:
+        super().on_validation_epoch_end()
+        loss, tokens = map(sum, zip(*ranks.gather(self._held_out_totals.tolist()), strict=True))
+        self.log("val/loss", loss / tokens)
 
     def infer(self, batch: ParallelBatch) -> list[Translation]:
         return self._translator.trace_batch(batch.source)

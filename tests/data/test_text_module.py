@@ -211,7 +211,7 @@ def test_training_batches_have_one_shape_and_depend_on_the_seed_and_epoch_alone(
 
     def epoch(seed, number):
         data = build(train=path, raw=True, batch_tokens=batch_tokens, seed=seed)
-        data.samplers["train"].set_epoch(number)
+        data.resume_at(number, 0)
         return np.stack([batch.labels for batch in data.train_dataloader()])
 
     assert epoch(0, 1).shape[1:] == (rows, 9)

@@ -7,7 +7,7 @@ import seqtrain
 from seqtrain.data.errors import InputError
 from seqtrain.training import export
 from seqtrain.training.checkpoint import Checkpoint
-from seqtrain.training.runs import new_task
+from seqtrain.training.tasks import new_task
 from tests.training.test_configs import settings
 
 EXPERIMENTS = {

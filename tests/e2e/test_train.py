@@ -1,12 +1,10 @@
 import csv
 import json
-import signal
 import subprocess
 import sys
 
 import pytest
 import torch
-from lightning.pytorch import Callback
 from omegaconf import OmegaConf
 
 import seqtrain
@@ -83,25 +81,6 @@ def test_a_forgotten_setting_is_named(command, manifest, tmp_path, experiment, m
         command("train", *experiment, f"data.train={manifest}", f"run_dir={tmp_path}")
 
 
-class Terminator(Callback):
-    def on_train_batch_end(self, *_):
-        signal.raise_signal(signal.SIGTERM)
-
-
-def test_a_terminated_run_does_not_report_success(train, tmp_path):
-    with pytest.raises(SystemExit) as stop:
-        train(tmp_path, f"trainer.callbacks=[{{_target_:{__name__}.Terminator}}]")
-    assert stop.value.code == 128 + signal.SIGTERM
-    assert not (tmp_path / "metrics.json").exists()
-
-
-def test_a_used_run_directory_is_refused(train, trained_run):
-    before = {path: path.stat().st_mtime_ns for path in trained_run.rglob("*")}
-    with pytest.raises(SystemExit, match="already holds a run"):
-        train(trained_run)
-    assert {path: path.stat().st_mtime_ns for path in trained_run.rglob("*")} == before
-
-
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -116,7 +95,10 @@ def test_a_used_run_directory_is_refused(train, trained_run):
         ("tokenizer.kind=bytes", "kind must be one of"),
         ("trainer.max_stepz=5", "trainer settings: .*max_stepz"),
         ("trainer.max_steps=-1", "needs an end"),
-        ("trainer.devices=2", "one device"),
+        ("trainer.strategy=fsdp", "auto or ddp"),
+        ("trainer.sync_batchnorm=true", "cannot be set"),
+        ("checkpoints.every_minutes=0", "must be positive"),
+        ("max_skipped_steps=0", "at least 1"),
     ],
 )
 def test_a_mistake_gets_a_message_and_writes_nothing(train, tmp_path, override, message):

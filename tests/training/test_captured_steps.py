@@ -1,9 +1,12 @@
+import functools
+
 import pytest
 import torch
 from torch import nn
 
 from seqtrain.data.parallel_module import ParallelBatch
 from seqtrain.training.captured_steps import CapturedSteps
+from seqtrain.training.gradient import StepGradient, backpropagate
 from tests.models.tiny_translator import labels_of, random_sentences, tiny_translator
 
 pytestmark = pytest.mark.cuda
@@ -29,16 +32,18 @@ def batches():
 def test_replayed_steps_train_as_plain_ones_do(autocast):
     def train(captured):
         task = Task({"sample": False, "warmup_share": 0.55}, dropout=0.0)
-        call, optimizer, losses = CapturedSteps(task) if captured else task, torch.optim.SGD(task.parameters(), 0.1), []
+        gradient, optimizer, losses = StepGradient(task), torch.optim.SGD(task.parameters(), 0.1), []
+        call = CapturedSteps(task) if captured else functools.partial(backpropagate, task)
         for step, batch in enumerate(batches()):
             task.model.policy.set_training_progress(step / 10)
             with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
                 costs, tokens = call(batch)
-            (costs["loss"] / tokens).backward()
+            gradient.count(costs["loss"], tokens)
             losses.append(costs["nll"])
             if step % 2:  # so that gradients accumulate
+                gradient.finish()
                 optimizer.step()
-                optimizer.zero_grad()
+                gradient.clear()
         return torch.stack(losses), nn.utils.parameters_to_vector(task.parameters())
 
     for actual, expected in zip(train(True), train(False), strict=True):
@@ -46,5 +51,6 @@ def test_replayed_steps_train_as_plain_ones_do(autocast):
 
 
 def test_each_replay_draws_anew():
-    call, batch = CapturedSteps(Task({})), next(batches())
+    StepGradient(task := Task({}))
+    call, batch = CapturedSteps(task), next(batches())
     assert len({call(batch)[0]["loss"].item() for _ in range(5)}) == 5

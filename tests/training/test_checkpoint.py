@@ -1,4 +1,6 @@
 import os
+from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +10,7 @@ import seqtrain
 from seqtrain.data.errors import InputError
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.training.checkpoint import FORMAT_VERSION, Checkpoint
-from seqtrain.training.checkpoint_writer import CheckpointWriter
+from seqtrain.training.checkpoint_writer import BestCheckpoints
 
 
 class Custom(torch.nn.Linear):
@@ -66,15 +68,30 @@ def test_reading_runs_no_code(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-def test_the_best_checkpoints_are_ranked_and_ties_go_to_the_later(tmp_path):
-    task = SimpleNamespace(adaptations=[], rank=lambda metrics: metrics["val/wer"].item())
-    trainer = SimpleNamespace(
-        state=SimpleNamespace(fn="fit"), sanity_checking=False, strategy=SimpleNamespace(save_checkpoint=torch.save)
+def offer(folder, step, score):
+    BestCheckpoints(folder, keep_best=3).offer(
+        SimpleNamespace(global_step=step, snapshot=lambda: custom_checkpoint(step)), score
     )
-    writer = CheckpointWriter(task, tmp_path, every_n_steps=1, keep_best=3)
+
+
+def ranking(folder):
+    return {path.name: Checkpoint.read(path).step for path in folder.glob("*.ckpt")}
+
+
+def test_the_best_checkpoints_are_ranked_and_ties_go_to_the_later(tmp_path):
     for step, score in enumerate([0.9, 0.3, 0.5, float("nan"), 0.3, 0.4, 0.8]):
-        task.snapshot = lambda step=step: custom_checkpoint(step)
-        trainer.callback_metrics = {"val/wer": torch.tensor(score)}
-        writer.on_validation_end(trainer, task)
-    steps = {path.name: Checkpoint.read(path).step for path in tmp_path.iterdir()}
-    assert steps == {"best.ckpt": 4, "best-2.ckpt": 1, "best-3.ckpt": 5}
+        offer(tmp_path, step, score)
+    assert ranking(tmp_path) == {"best.ckpt": 4, "best-2.ckpt": 1, "best-3.ckpt": 5}
+
+
+@pytest.mark.parametrize("renames", range(9))
+def test_the_ranking_survives_a_kill_among_its_renames(tmp_path, renames):
+    for step, score in enumerate([0.5, 0.4, 0.3]):
+        offer(tmp_path, step, score)
+    allowed, rename = iter(range(renames)), Path.replace
+    with pytest.MonkeyPatch.context() as patch, suppress(StopIteration):
+        patch.setattr(Path, "replace", lambda *paths: (next(allowed), rename(*paths))[1])
+        offer(tmp_path, 3, 0.2)
+    offer(tmp_path, 2, 0.3)
+    offer(tmp_path, 3, 0.2)
+    assert ranking(tmp_path) == {"best.ckpt": 3, "best-2.ckpt": 2, "best-3.ckpt": 1}

@@ -1,13 +1,14 @@
+import functools
 import itertools
 
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
-from torch.func import functional_call
 
 from seqtrain.data.windows import WindowBatch
 from seqtrain.training.captured_steps import CapturedSteps
+from seqtrain.training.gradient import StepGradient, backpropagate
 from seqtrain.training.language_task import LanguageTask
 from tests.models.tiny_language_model import MEMORY, PATTERNS, random_labels, tiny_language_model
 
@@ -22,6 +23,7 @@ class Task(nn.Module):
         self.model = tiny_language_model(**options).train().to(device)
         if compiled:
             self.model.compile_training()
+        self.gradient = StepGradient(self)
 
 
 @pytest.fixture(autouse=True)
@@ -35,10 +37,11 @@ def batch(device, seed=0):
     return WindowBatch(random_labels(2, 41, device=device, seed=seed), rows, rows)
 
 
-def gradient(call, parameters, batch, autocast=False):
+def gradient(task, batch, call=None, autocast=False):
+    task.gradient.clear()
     with torch.autocast(batch.labels.device.type, torch.bfloat16, enabled=autocast):
-        costs, tokens = call(batch)
-    return torch.cat([part.flatten() for part in torch.autograd.grad(costs["loss"] / tokens, list(parameters))])
+        (call or functools.partial(backpropagate, task))(batch)
+    return torch.cat([parameter.grad.flatten() for parameter in task.parameters()])
 
 
 @pytest.mark.slow
@@ -46,13 +49,8 @@ def gradient(call, parameters, batch, autocast=False):
 def test_all_layers_share_two_graphs_that_give_the_eager_gradient(checkpointing, device):
     options = MIXED | {"memory": {"layers": [1], **MEMORY}, "activation_checkpointing": checkpointing}
     eager, compiled = Task(device, False, **options), Task(device, True, **options)
-    expected = gradient(eager, eager.parameters(), batch(device))
-    leaves = {name: nn.Parameter(parameter.detach()) for name, parameter in compiled.named_parameters()}
-    for actual in (
-        gradient(compiled, compiled.parameters(), batch(device)),
-        gradient(lambda batch: functional_call(compiled, leaves, (batch,)), leaves.values(), batch(device)),
-    ):
-        assert (actual - expected).norm() < 1e-4 * expected.norm()
+    expected, actual = (gradient(task, batch(device)) for task in (eager, compiled))
+    assert (actual - expected).norm() < 1e-4 * expected.norm()
     with torch.no_grad():
         compiled.eval().model(random_labels(3, 7, device=device))
         compiled.model(random_labels(1, 9, device=device), compiled.model.new_caches())
@@ -73,7 +71,7 @@ def test_a_whole_block_compiles_as_one_graph(device):
 def test_checkpointing_replays_compiled_dropout(device):
     def with_dropout(checkpointing):
         task = Task(device, True, dropout=0.2, activation_checkpointing=checkpointing)
-        return gradient(task, task.parameters(), batch(device), autocast=True)
+        return gradient(task, batch(device), autocast=True)
 
     expected = with_dropout(False)
     assert (with_dropout(True) - expected).norm() < 1e-2 * expected.norm()
@@ -86,10 +84,10 @@ def test_checkpointing_replays_compiled_dropout(device):
 def test_replayed_steps_give_the_plain_gradient_and_compile_nothing(compiled, checkpointing):
     task = Task("cuda", compiled, **MIXED, memory={"layers": [1], **MEMORY}, activation_checkpointing=checkpointing)
     captured = CapturedSteps(task)
-    replayed = [gradient(captured, task.parameters(), batch("cuda", seed), autocast=True) for seed in range(3)]
+    replayed = [gradient(task, batch("cuda", seed), captured, autocast=True) for seed in range(3)]
     assert counters["stats"]["unique_graphs"] == 2 * compiled
     for seed, actual in enumerate(replayed):
-        expected = gradient(task, task.parameters(), batch("cuda", seed), autocast=True)
+        expected = gradient(task, batch("cuda", seed), autocast=True)
         assert (actual - expected).norm() < 1e-2 * expected.norm()
 
 
@@ -98,5 +96,5 @@ def test_replayed_steps_give_the_plain_gradient_and_compile_nothing(compiled, ch
 def test_each_replay_draws_its_dropout_anew(compiled):
     task = Task("cuda", compiled, dropout=0.2)
     captured = CapturedSteps(task)
-    gradients = [gradient(captured, task.parameters(), batch("cuda")) for _ in range(4)]
+    gradients = [gradient(task, batch("cuda"), captured) for _ in range(4)]
     assert all((one - other).norm() > 1e-2 * one.norm() for one, other in itertools.combinations(gradients, 2))

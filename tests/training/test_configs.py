@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 
 import seqtrain
 from seqtrain.training.loading import build_model
-from seqtrain.training.runs import new_task
+from seqtrain.training.tasks import new_task
 from seqtrain.training.trainer import build_trainer
 
 CONF = Path(seqtrain.__file__).parent / "conf"

@@ -13,11 +13,12 @@ from torch.utils.data import DataLoader
 
 from seqtrain.ops import EmbeddingBag, RowwiseAdamW, clip_grad_norm_, clip_grad_value_
 from seqtrain.training.checkpoint import BEST, LAST, Checkpoint
-from seqtrain.training.checkpoint_writer import CheckpointWriter
+from seqtrain.training.checkpoint_writer import BestCheckpoints, LastCheckpoint
+from seqtrain.training.cluster.signals import StopSignals
 from seqtrain.training.task import Task
 from seqtrain.training.trainer import build_trainer
 
-STEPS, ACCUMULATED, LIMIT, SCALE = 12, 2, 0.02, 256.0
+STEPS, ACCUMULATED, LIMIT, SCALE = 12, 2, 0.02, 32768.0
 OPTIM = {"lr": 0.05, "betas": [0.9, 0.98], "weight_decay": 0.1, "warmup_share": 0.2, "final_lr_share": 0.1}
 AUTOCAST = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -34,8 +35,10 @@ class Regression(Task):
     def __init__(self, sparse=True):
         torch.manual_seed(0)
         model = nn.Sequential(EmbeddingBag(60, 8, sparse=sparse), nn.Linear(8, 1))
-        config = {"optim": OPTIM | {"average_decay": 0.5}, "cuda_graphs": True}
-        super().__init__(model, Mock(state=dict), Mock(sets={"val": {}}), config)
+        config = {"optim": OPTIM | {"average_decay": 0.5}, "cuda_graphs": True, "seed": 0}
+        super().__init__(
+            model, Mock(state=dict), Mock(sets={"val": {}}, skipped=lambda _: [], largest_batches=list), config
+        )
 
     def forward(self, batch):
         return {"loss": (self.model(batch.rows).float() - batch.targets).square().sum()}, batch.indices[-1] + 1
@@ -63,7 +66,8 @@ def fit(task, data, folder, device, precision="32-true", **settings):
     settings |= {"accelerator": device.type, "devices": 1, "max_steps": STEPS, "accumulate_grad_batches": ACCUMULATED}
     settings |= {"val_check_interval": 10, "num_sanity_val_steps": 0, "enable_progress_bar": False}
     settings["precision"] = "32-true" if precision == "16-mixed" else precision
-    trainer = build_trainer(settings, callbacks=[CheckpointWriter(task, folder, every_n_steps=5, keep_best=1)])
+    last = LastCheckpoint(folder, StopSignals(), every_n_steps=5, every_minutes=10)
+    trainer = build_trainer(settings, callbacks=[last, BestCheckpoints(folder, keep_best=1)])
     if precision == "16-mixed":  # by hand, since on a CPU Lightning would turn it into bfloat16
         trainer.strategy.precision_plugin = MixedPrecision(
             precision, device.type, torch.amp.GradScaler(device.type, SCALE)
@@ -85,11 +89,14 @@ def plain_loop(data, device, precision, clip):
         weight_decay=OPTIM["weight_decay"],
     )
     schedule, average = task.optimization.schedule(optimizer, STEPS), copy.deepcopy(task.model.state_dict())
+    unit = 1024 if precision == "16-mixed" else 1
     for step in range(1, STEPS + 1):
         for batch in data[(step - 1) * ACCUMULATED : step * ACCUMULATED]:
             with torch.autocast(device.type, AUTOCAST[precision], enabled=precision != "32-true"):
                 costs, tokens = task(Batch(*(tensor.to(device) for tensor in batch)))
-            scaler.scale(costs["loss"] / tokens / ACCUMULATED).backward()
+            scaler.scale(costs["loss"] / unit).backward()
+        for parameter in task.parameters():
+            parameter.grad *= unit / tokens / ACCUMULATED
         scaler.unscale_(optimizer)
         table.weight.grad = table.weight.grad.to_sparse(1)
         if clip:

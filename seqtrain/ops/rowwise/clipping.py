@@ -17,7 +17,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
         raise ValueError(f"max_norm must be at least 0, got {max_norm}")
     if not norm_type > 0:
         raise ValueError(f"norm_type must be above 0, got {norm_type}")
-    groups = _gradient_values(parameters)
+    groups = gradient_values(parameters)
     if not groups:
         return torch.zeros(())
     # A norm overflows float16 long before its terms do.
@@ -34,12 +34,12 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
     """Clamps each element of the gradients to between `-clip_value` and `clip_value`."""
     if not clip_value >= 0:
         raise ValueError(f"clip_value must be at least 0, got {clip_value}")
-    for group in _gradient_values(parameters):
+    for group in gradient_values(parameters):
         torch._foreach_clamp_min_(group, -clip_value)
         torch._foreach_clamp_max_(group, clip_value)
 
 
-def _gradient_values(parameters: Tensor | Iterable[Tensor]) -> list[list[Tensor]]:
+def gradient_values(parameters: Tensor | Iterable[Tensor]) -> list[list[Tensor]]:
     """Dense views of the gradients, grouped by device and type so that one kernel serves each group."""
     groups = defaultdict(list)
     for parameter in listed(parameters):

@@ -1,5 +1,6 @@
 """The outputs of a frozen speech encoder, computed once and kept on disk."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -30,9 +31,15 @@ class EncoderCache:
     """
 
     def __init__(self, model: Transducer, settings: Settings, root: Path) -> None:
-        self._features, self._encoder = model.features, model.encoder
-        self.folder = root / _encoder_digest(model, settings)
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self._model, self._settings, self._root = model, settings, root
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """Named on first use, by when a resumed run has loaded its own weights."""
+        folder = self._root / _encoder_digest(self._model, self._settings)
+        folder.mkdir(parents=True, exist_ok=True)
+        log.info("Keeping the encoder's outputs in %s; a clip is slow only the first time", folder)
+        return folder
 
     def __call__(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         clips = [row[:length] for row, length in zip(audio.cpu(), lengths.tolist(), strict=True)]
@@ -47,9 +54,9 @@ class EncoderCache:
 
     @torch.no_grad()
     def _encode(self, audio: Tensor, lengths: Tensor) -> list[Tensor]:
-        self._encoder.eval()
+        features, encoder = self._model.features, self._model.encoder.eval()
         with torch.autocast(audio.device.type, enabled=False):
-            encoded, frame_counts = self._encoder(*self._features(audio[:, : max(1, int(lengths.max()))], lengths))
+            encoded, frame_counts = encoder(*features(audio[:, : max(1, int(lengths.max()))], lengths))
         return [rows[:count] for rows, count in zip(encoded.cpu(), frame_counts.tolist(), strict=True)]
 
 
@@ -89,6 +96,5 @@ def cache_encoder(model: nn.Module, config: Settings) -> None:
         raise InputError("a streaming encoder's outputs change with each batch's chunks: add finetune.cache_dir=null")
     if config["data"]["gain_db"]:
         raise InputError("a random gain makes every clip a new one: add data.gain_db=0, or finetune.cache_dir=null")
-    cache = EncoderCache(model, config["model"], Path(str(config["finetune"]["cache_dir"])).expanduser())
-    model.encoder_cache = cache
-    log.info("Keeping the encoder's outputs in %s; a clip is slow only the first time", cache.folder)
+    root = Path(str(config["finetune"]["cache_dir"])).expanduser()
+    model.encoder_cache = EncoderCache(model, config["model"], root)

@@ -2,14 +2,11 @@
 
 import copy
 import logging
-from collections.abc import Iterator
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-
 from seqtrain.data.errors import InputError
-from seqtrain.training.settings import Settings
+from seqtrain.training.overrides import typed_settings
+from seqtrain.training.settings import Settings, leaves
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +31,12 @@ def inherit(config: Settings, saved: Settings, inherited_data: tuple[str, ...]) 
     if saved["task"] != config["task"]:
         experiment = _EXPERIMENTS[saved["task"]]
         raise InputError(f"{config['checkpoint']} is a {saved['task']} model: use experiment={experiment} or its like")
-    typed, recipe = _typed_settings(), config["finetune"]
+    typed, recipe = typed_settings(), config["finetune"]  # the experiment's own `model.*` do not apply
     _check_recipe(recipe, config["task"], typed)
     if "model" in typed:
         raise InputError("the architecture comes from the checkpoint: leave out model=")
-    changes = dict(_leaves(recipe.get("model") or {}))
-    resolved = dict(_leaves(config["model"], "model."))
+    changes = dict(leaves(recipe.get("model") or {}))
+    resolved = dict(leaves(config["model"], "model."))
     for name in (name for name in typed if name.startswith("model.")):
         if name not in resolved:
             raise InputError(f"{name} cannot be changed in that way when fine-tuning: give a setting its whole value")
@@ -67,21 +64,6 @@ def _check_recipe(recipe: Any, task: str, typed: list[str]) -> None:
             raise InputError(f"finetune.{section} holds settings, as in finetune.{section}.NAME=VALUE, not {value!r}")
     if {"finetune.lora.rank", "finetune.lora.alpha"}.intersection(typed) and not recipe["lora"]["layers"]:
         raise InputError("LoRA needs its layers named, as in 'finetune.lora.layers=[*.attention]'")
-
-
-def _typed_settings() -> list[str]:
-    """The names on the command line. Only they tell a user's `model.*` from the experiment's, which do not apply."""
-    overrides = HydraConfig.get().overrides.task if HydraConfig.initialized() else []
-    parsed = OverridesParser.create().parse_overrides(list(overrides))
-    return [name for name, _ in _leaves({override.key_or_group: override.value() for override in parsed})]
-
-
-def _leaves(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def _changed(model: Settings, changes: Settings) -> Settings:

@@ -19,23 +19,25 @@ from seqtrain.training.finetuning.patterns import outline, select
 from seqtrain.training.finetuning.pruning import Pruning
 from seqtrain.training.finetuning.transfer import load_weights
 from seqtrain.training.finetuning.vocabulary import carry_rows, check_spelling
-from seqtrain.training.loading import build_model, restore
+from seqtrain.training.loading import build_model, restore, tokenizer_of
 from seqtrain.training.settings import Settings, construct, given
 from seqtrain.training.task import Task
 
 log = logging.getLogger(__name__)
 
 
-def finetuning_task(task_class: type[Task], saved: Checkpoint, data: DataModule, config: Settings) -> Task:
-    """`config` has been through `inherit`."""
+def finetuning_task(
+    task_class: type[Task], saved: Checkpoint, tokenizer: AnyTokenizer, data: DataModule, config: Settings
+) -> Task:
+    """`config` has been through `inherit`, and `tokenizer` is from `finetuning_tokenizer`."""
     recipe = config["finetune"]
     source, old_tokenizer = restore(saved)
     model = source
-    tokenizer = _tokenizer(task_class, old_tokenizer, data, config)
-    if tokenizer is not old_tokenizer or config["model"] != saved.config["model"] or recipe["replace"]:
+    is_kept = recipe["vocabulary"] == "keep"
+    if not is_kept or config["model"] != saved.config["model"] or recipe["replace"]:
         model = build_model(config["model"], len(tokenizer))
     weights = source.state_dict() | causal_kernels(source, model)
-    resized = {} if tokenizer is old_tokenizer else carry_rows(weights, model.state_dict(), old_tokenizer, tokenizer)
+    resized = {} if is_kept else carry_rows(weights, model.state_dict(), old_tokenizer, tokenizer)
     new, left_out = load_weights(model.train(), weights | resized, recipe["replace"])
     parameters = dict(model.named_parameters())
     _report(f"Loaded from {config['checkpoint']}", (name for name in parameters if name not in new), parameters)
@@ -57,8 +59,8 @@ def finetuning_task(task_class: type[Task], saved: Checkpoint, data: DataModule,
     return task
 
 
-def _tokenizer(task_class: type[Task], old: AnyTokenizer, data: DataModule, config: Settings) -> AnyTokenizer:
-    choice = config["finetune"]["vocabulary"]
+def finetuning_tokenizer(task_class: type[Task], saved: Checkpoint, data: DataModule, config: Settings) -> AnyTokenizer:
+    old, choice = tokenizer_of(saved), config["finetune"]["vocabulary"]
     if choice not in ("keep", "extend", "new"):
         raise InputError(f"finetune.vocabulary must be keep, extend or new, not {choice!r}")
     if choice == "keep":
