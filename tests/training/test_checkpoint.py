@@ -88,9 +88,9 @@ def test_the_best_checkpoints_are_ranked_and_ties_go_to_the_later(tmp_path):
 def test_the_ranking_survives_a_kill_among_its_renames(tmp_path, renames):
     for step, score in enumerate([0.5, 0.4, 0.3]):
         offer(tmp_path, step, score)
-    allowed, rename = iter(range(renames)), Path.replace
-    with pytest.MonkeyPatch.context() as patch, suppress(StopIteration):
-        patch.setattr(Path, "replace", lambda *paths: (next(allowed), rename(*paths))[1])
+    allowed, rename = list(range(renames)), Path.replace
+    with pytest.MonkeyPatch.context() as patch, suppress(IndexError):
+        patch.setattr(Path, "replace", lambda *paths: (allowed.pop(), rename(*paths))[1])
         offer(tmp_path, 3, 0.2)
     offer(tmp_path, 2, 0.3)
     offer(tmp_path, 3, 0.2)

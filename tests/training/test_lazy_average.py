@@ -68,7 +68,7 @@ def test_it_swaps_in_and_back(device):
 def test_a_step_leaves_the_other_rows_alone(device):
     training = Training(device)
     training.run(20)
-    stored = training.average.weights["table.weight"]
+    stored, _ = training.average.state_dict()["tensors"]["table.weight"]
     before = stored.clone()
     training.run(2)
     assert 0 < (stored != before).any(1).sum() <= 6
