@@ -7,6 +7,7 @@ from pathlib import Path
 import attention
 import block_sparse
 import embedding_bag
+import greedy
 import language_model
 import monotonic
 import parakeet
@@ -27,6 +28,7 @@ TABLES = {
     "translator_step": lambda device, _: translator.step_cases(device),
     "language_model_step": lambda device, _: language_model.step_cases(device),
     "parakeet_step": lambda device, _: parakeet.step_cases(device),
+    "greedy": lambda device, _: greedy.search_cases(device),
     "embedding_bag": lambda device, _: embedding_bag.tuned_cases(device, "uniform"),
     "embedding_bag_zipf": lambda device, _: embedding_bag.tuned_cases(device, "Zipf"),
     "embedding_bag_untuned": lambda device, _: embedding_bag.untuned_cases(device),

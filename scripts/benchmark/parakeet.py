@@ -11,7 +11,7 @@ from seqtrain.training.loading import build_model
 from seqtrain.training.pretrained.parakeet_config import model_settings
 from seqtrain.training.pretrained.parakeet_weights import from_parakeet
 
-_EXTRACTOR = {"sampling_rate": 16000, "feature_size": 128, "win_length": 400, "hop_length": 160, "preemphasis": 0.97}
+EXTRACTOR = {"sampling_rate": 16000, "feature_size": 128, "win_length": 400, "hop_length": 160, "preemphasis": 0.97}
 # Where v3 differs from their defaults. Without layerdrop, both models run every layer.
 _ENCODER = {"num_mel_bins": 128, "attention_bias": False, "convolution_bias": False, "scale_input": False}
 _ENCODER |= {"layerdrop": 0.0}
@@ -45,10 +45,10 @@ def step_cases(device: torch.device) -> Iterator[Case]:
     config = ParakeetTDTConfig(encoder_config=_ENCODER if on_gpu else _ENCODER | _CPU_SIZES)
     with device:
         theirs = ParakeetForTDT(config)
-        audio = 0.1 * torch.randn(batch, seconds * _EXTRACTOR["sampling_rate"])
+        audio = 0.1 * torch.randn(batch, seconds * EXTRACTOR["sampling_rate"])
         targets = torch.randint(config.pad_token_id + 1, config.blank_token_id, (batch, labels))
         lengths, target_lengths = torch.full((batch,), audio.shape[1]), torch.full((batch,), labels)
-    ours = build_model(model_settings(config.to_dict(), _EXTRACTOR), config.blank_token_id).to(device)
+    ours = build_model(model_settings(config.to_dict(), EXTRACTOR), config.blank_token_id).to(device)
     ours.load_state_dict(from_parakeet(theirs.state_dict()))
 
     # Their processor would compute the features in a loader, so only our step is charged for them.

@@ -1,5 +1,6 @@
 import itertools
 import random
+import warnings
 
 import pytest
 import torch
@@ -85,3 +86,51 @@ def test_a_model_that_never_emits_a_blank_still_ends():
     model.joint.output.bias[model.blank] = -100
     (path,) = greedy_search(model, torch.randn(1, 3, 16), torch.tensor([3]), max_symbols=2)
     assert [emission.frame for emission in path] == [0, 0, 1, 1, 2, 2]
+
+
+@torch.no_grad()
+def test_a_search_follows_weights_that_are_changed_or_replaced(device):
+    model = talkative_model(device)
+    batch = random_frames([20, 9, 14], device)
+    before = greedy_search(model, *batch)
+    model.joint.output.weight.neg_()
+    assert greedy_search(model, *batch) == plain_search(model, *batch) != before
+    model.joint.output.weight.data = -model.joint.output.weight
+    assert greedy_search(model, *batch) == before
+
+
+def test_a_small_batch_then_one_of_many_frames(device):
+    model = talkative_model(device, [0, 1, 3])
+    encoded, frame_counts = random_frames([30, 12], device)
+    expected = greedy_search(model, encoded, frame_counts)
+    padded = torch.nn.functional.pad(encoded, (0, 0, 0, 20_000))
+    assert [[step[:3] for step in path] for path in greedy_search(model, padded, frame_counts)] == [
+        [step[:3] for step in path] for path in expected
+    ]
+
+
+@pytest.mark.parametrize("durations", [None, [0, 1, 3]])
+def test_autocast_changes_nothing_and_16_bit_weights_work(device, durations):
+    model = talkative_model(device, durations).float()
+    encoded, frame_counts = random_frames([20, 9, 14], device)
+    with torch.autocast(device.type, torch.bfloat16):
+        paths = greedy_search(model, encoded.bfloat16(), frame_counts)
+    assert paths == greedy_search(model, encoded.bfloat16(), frame_counts)
+    assert any(greedy_search(model.bfloat16(), encoded, frame_counts))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("durations", [None, [0, 1, 3]])
+def test_the_host_waits_only_once_in_several_steps(durations):
+    model = talkative_model("cuda", durations, blank_bias=-100)
+    batch = random_frames([800] * 3, "cuda")
+    greedy_search(model, *batch, max_symbols=1)  # captures the graph
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            paths = greedy_search(model, *batch, max_symbols=1)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits, steps = sum("called a synchronizing" in str(item.message) for item in caught), max(map(len, paths))
+    assert 0 < waits <= steps / 8 + 5 < steps / 4
