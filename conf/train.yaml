@@ -15,6 +15,8 @@ checkpoint: null  # with finetune=RECIPE, the run directory or checkpoint to sta
 normalization: none  # of speech transcripts when errors are counted; or lower, or lower_no_punctuation
 seed: 0
 threads: null  # of PyTorch on the CPU; null leaves it one a core
+cuda_graphs: true  # on a GPU, replay the forward and backward pass of each shape of batch as one graph
+compile: false  # true fuses elementwise work with torch.compile, which first takes some time; gpu does so only on one
 distributed_backend: null  # nccl on GPUs and gloo on CPUs; with gloo, ranks may share a GPU
 max_skipped_steps: 20  # so many steps in a row with a loss or gradient that is not finite end the run
 

@@ -7,9 +7,11 @@ test: null
 download: false  # fetch each missing folder that is named after a part of LibriSpeech, such as dev-clean
 
 batch_seconds: 200  # audio in a batch, padding included, before speed perturbation
+batch_size: null  # the most utterances in a training batch; null leaves it to batch_seconds
 buckets: 30  # ranges of duration; fewer give better-mixed batches with more padding
 repeat: 1  # passes over the training set in an epoch; workers idle between epochs, so raise it for a small set
-pad_seconds: 0.5  # batches are padded to a multiple of this, since a GPU plans its kernels anew for each shape
+pad_seconds: 0.64  # batches are padded to a multiple of this, since a GPU plans its work anew for each shape
+pad_labels: 32  # and their transcripts to a multiple of this
 
 min_duration: 0.1  # training leaves out utterances beyond these limits
 max_duration: 30

@@ -10,6 +10,7 @@ data:
   batch_seconds: 160
   buckets: 4
   repeat: 100
+  pad_seconds: 0.32
   speeds: [0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.15]
   cache_seconds: 2400
 

@@ -13,6 +13,7 @@ data:
   batch_seconds: 30
   buckets: 6
   pad_seconds: 0.1
+  pad_labels: 1
   workers: 0
   cache_seconds: 1200
 

@@ -5,6 +5,7 @@ defaults:
   - override /model: conformer_medium
 
 corpus: data/LibriSpeech
+compile: gpu
 
 data:
   train:

@@ -5,8 +5,6 @@ defaults:
   - override /model: lm_small
 
 task: language
-cuda_graphs: true  # on a GPU, replay each step's forward and backward pass as one graph
-compile: false  # true fuses the blocks' elementwise work with torch.compile, which first takes some time
 
 tokenizer:
   kind: bytes  # or SentencePiece's bpe or unigram

@@ -5,7 +5,6 @@ defaults:
   - override /model: translator_small
 
 task: translation
-cuda_graphs: true  # on a GPU, replay each shape of batch as one graph
 
 tokenizer:
   vocab_size: 8000

@@ -1,9 +1,10 @@
 """What the training loop needs from any task's data."""
 
 import itertools
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
@@ -18,6 +19,14 @@ from seqtrain.data.skips import UNREADABLE_SHARE, Skips
 T = TypeVar("T")
 
 
+class Arrival(NamedTuple):
+    """When a training batch came from the loader, and its size."""
+
+    time: float
+    real: float
+    padded: float
+
+
 class DataModule(LightningDataModule, ABC):
     """Serves the splits `train`, `val` and `test`, each a dataset of whole batches and the sampler that plans them.
 
@@ -26,6 +35,9 @@ class DataModule(LightningDataModule, ABC):
 
     batch_setting = "data.batch_tokens"
     """What to lower when memory runs out."""
+    unit = "tokens"
+    """Of `measure`."""
+    last_arrival: Arrival
 
     def __init__(
         self, workers: int, weights: Mapping[str, float] | None = None, unreadable_share: float = UNREADABLE_SHARE
@@ -49,6 +61,10 @@ class DataModule(LightningDataModule, ABC):
     @abstractmethod
     def training_texts(self) -> Iterable[Any]:
         """The text from which to learn a tokenizer."""
+
+    @abstractmethod
+    def measure(self, batch: Any) -> tuple[float, float]:
+        """A training batch's size, without and with its padding."""
 
     def item_name(self, split: str, index: int) -> str:
         """By which a user finds the item."""
@@ -84,7 +100,11 @@ class DataModule(LightningDataModule, ABC):
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         assert self.trainer is not None
-        return self._unpack("train" if self.trainer.training else "test" if self.trainer.testing else "val", batch)
+        now = time.perf_counter()
+        batch = self._unpack("train" if self.trainer.training else "test" if self.trainer.testing else "val", batch)
+        if self.trainer.training:
+            self.last_arrival = Arrival(now, *(self.measure(batch) if batch else (0, 0)))
+        return batch
 
     def _unpack(self, split: str, delivery: Any) -> Any:
         if not isinstance(delivery, Troubled):

@@ -94,6 +94,9 @@ class ParallelData(DataModule):
         """All of a small training set, and a sample of a large one that has each of its characters."""
         return self.pairs["train"].sentences.sample(_TOKENIZER_BYTES)
 
+    def measure(self, batch: ParallelBatch) -> tuple[float, float]:
+        return int(batch.target_lengths.sum()), batch.target.numel()
+
     def item_name(self, split: str, index: int) -> str:
         for name, size in self._sizes[split]:
             if index < size:

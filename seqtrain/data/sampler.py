@@ -17,7 +17,7 @@ class BatchPlan(NamedTuple):
 
 
 class LengthBatchSampler(Sampler[BatchPlan]):
-    """Batches whose size times longest length is within `budget`; an item over the budget is a batch alone.
+    """Batches whose size times longest length is within `budget`, of up to `most_items`; a longer item is alone.
 
     Items fall into at most `buckets` ranges of length, each with its own batch size. An epoch holds every item
     `repeat` times and always has the same number of batches. With a `seed` it is shuffled, as a function of the seed
@@ -30,12 +30,14 @@ class LengthBatchSampler(Sampler[BatchPlan]):
         lengths: Sequence[float] | np.ndarray,
         budget: float,
         *,
+        most_items: float = math.inf,
         among: np.ndarray | None = None,
         buckets: int = 30,
         repeat: int = 1,
         seed: int | None = None,
     ) -> None:
-        for name, value in {"the batch size": budget, "buckets": buckets, "repeat": repeat}.items():
+        sizes_asked = {"the batch size": min(budget, most_items), "buckets": buckets, "repeat": repeat}
+        for name, value in sizes_asked.items():
             if not value > 0:
                 raise InputError(f"{name} must be positive, not {value}")
         self.repeat, self.seed = repeat, seed
@@ -44,11 +46,11 @@ class LengthBatchSampler(Sampler[BatchPlan]):
         order = among[np.argsort(sizes[among], kind="stable")]
         # Buckets hold equal shares of the total length, and no less than about a batch each.
         total = sizes[order].sum()
-        buckets = min(buckets, math.ceil(repeat * total / budget))
+        buckets = min(buckets, math.ceil(repeat * max(total / budget, len(order) / most_items)))
         edges = np.searchsorted(sizes[order].cumsum(), np.linspace(0, total, buckets + 1)[1:-1], side="right")
         self._buckets = [members for members in np.split(order, edges) if len(members)]
         self._batch_counts = [
-            math.ceil(repeat * len(members) / max(1, budget // max(sizes[members[-1]], 1e-9)))
+            math.ceil(repeat * len(members) / min(most_items, max(1, budget // max(sizes[members[-1]], 1e-9))))
             for members in self._buckets
         ]
         self._longest = sizes[[members[-1] for members in self._buckets]]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
@@ -43,6 +44,7 @@ class SpeechDataset(Dataset[SpeechBatch]):
         speeds: Sequence[float] = (1.0,),
         gain_db: float = 0.0,
         pad_seconds: float = 0.0,
+        pad_labels: int = 1,
         cache_seconds: float = 0.0,
     ) -> None:
         if not speeds or not all(0.5 <= speed <= 2 for speed in speeds):
@@ -51,12 +53,14 @@ class SpeechDataset(Dataset[SpeechBatch]):
         self._speed_percents = [round(100 * speed) for speed in speeds]  # a simple ratio keeps the filter short
         self._gain_db = abs(gain_db)
         self._pad_multiple = max(1, round(pad_seconds * sample_rate))
+        self._label_multiple = max(1, pad_labels)
         self._cache = ClipCache(utterances.durations, cache_seconds, sample_rate)
 
     def __getitem__(self, plan: BatchPlan) -> SpeechBatch:
         clips = [self._perturb(self._read(index), np.random.default_rng([plan.seed, index])) for index in plan.indices]
         labels = [self.tokenizer.encode(self.utterances.texts[index]) for index in plan.indices]
         targets = pad_sequence([torch.tensor(row, dtype=torch.int64) for row in labels], batch_first=True)
+        targets = F.pad(targets, (0, -targets.shape[1] % self._label_multiple))
         target_lengths = torch.tensor([len(row) for row in labels])
         return SpeechBatch(*pad_audio(clips, self._pad_multiple), targets, target_lengths, torch.tensor(plan.indices))
 

@@ -1,6 +1,7 @@
 """The data of a speech recognition run."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from seqtrain.data.sampler import LengthBatchSampler
 from seqtrain.data.sets import named_sets
 from seqtrain.data.skips import UNREADABLE_SHARE
 from seqtrain.data.sources import Sets, Sources, source_names
-from seqtrain.data.speech_dataset import SpeechDataset
+from seqtrain.data.speech_dataset import SpeechBatch, SpeechDataset
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.utterance import Utterances
 
@@ -26,6 +27,7 @@ class SpeechData(DataModule):
     """Reads and checks each split's index at once; audio is read batch by batch. See `conf/data/speech.yaml`."""
 
     batch_setting = "data.batch_seconds"
+    unit = "audio_seconds"
 
     def __init__(
         self,
@@ -35,6 +37,7 @@ class SpeechData(DataModule):
         test: Sets | None = None,
         weights: Mapping[str, float] | None = None,
         batch_seconds: float = 200.0,
+        batch_size: int | None = None,
         buckets: int = 30,
         repeat: int = 1,
         min_duration: float = 0.0,
@@ -42,6 +45,7 @@ class SpeechData(DataModule):
         speeds: Sequence[float] = (1.0,),
         gain_db: float = 0.0,
         pad_seconds: float = 0.0,
+        pad_labels: int = 1,
         cache_seconds: float = 0.0,
         download: bool = False,
         unreadable_share: float = UNREADABLE_SHARE,
@@ -50,6 +54,7 @@ class SpeechData(DataModule):
     ) -> None:
         super().__init__(workers, weights, unreadable_share)
         self.speeds, self.gain_db, self.pad_seconds, self.cache_seconds = speeds, gain_db, pad_seconds, cache_seconds
+        self.pad_labels = pad_labels
         self.utterances: dict[str, Utterances] = {}
         for split, sources in {"train": train, "val": val, "test": test}.items():
             if not sources:
@@ -69,6 +74,7 @@ class SpeechData(DataModule):
                 LengthBatchSampler(
                     durations,
                     batch_seconds,
+                    most_items=math.inf if batch_size is None else batch_size,
                     among=self._epoch_items(durations),
                     buckets=buckets,
                     repeat=repeat,
@@ -90,7 +96,11 @@ class SpeechData(DataModule):
     def item_name(self, split: str, index: int) -> str:
         return self.utterances[split][index].name
 
+    def measure(self, batch: SpeechBatch) -> tuple[float, float]:
+        return int(batch.audio_lengths.sum()) / self._sample_rate, batch.audio.numel() / self._sample_rate
+
     def build_datasets(self, tokenizer: Tokenizer, sample_rate: int) -> None:
+        self._sample_rate = sample_rate
         for split, utterances in self.utterances.items():
             self.datasets[split] = SpeechDataset(
                 utterances,
@@ -99,6 +109,7 @@ class SpeechData(DataModule):
                 speeds=self.speeds if split == "train" else (1.0,),
                 gain_db=self.gain_db if split == "train" else 0.0,
                 pad_seconds=self.pad_seconds,
+                pad_labels=self.pad_labels,
                 cache_seconds=self.cache_seconds,
             )
 

@@ -16,7 +16,7 @@ from seqtrain.data.sets import consecutive_ranges, named_sets
 from seqtrain.data.sources import Sets
 from seqtrain.data.spans import Span, find_spans, portion, spread_excerpts, total_size
 from seqtrain.data.token_cache import cached_labels
-from seqtrain.data.windows import JoinedWindows, RandomWindows, ScoringWindows
+from seqtrain.data.windows import JoinedWindows, RandomWindows, ScoringWindows, WindowBatch
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +76,9 @@ class TextData(DataModule):
         """All of a small training set, and evenly spaced parts of a large one."""
         for span, content in spread_excerpts(self.spans["train"], _SAMPLE_PARTS, _SAMPLE_PART_BYTES):
             yield from itertools.chain.from_iterable(documents_in(span, [content], self.field))
+
+    def measure(self, batch: WindowBatch) -> tuple[float, float]:
+        return (tokens := batch.labels[:, 1:].numel()), tokens
 
     def build_datasets(self, tokenizer: LosslessTokenizer, context: int, default_cache: Path) -> None:
         cache = Path(self.cache_dir or default_cache).expanduser()

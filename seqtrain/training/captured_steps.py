@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from seqtrain.data.errors import InputError
 from seqtrain.training.gradient import Costs, backpropagate
 
 _MOST_GRAPHS = 256
@@ -39,7 +40,14 @@ class CapturedSteps:
                 self._seen.add(shapes)
                 with _uncached_autocast():
                     return backpropagate(self._task, batch)
-            self._graphs[shapes] = self._capture(batch._make(tensor.clone() for tensor in batch))
+            try:
+                self._graphs[shapes] = self._capture(batch._make(tensor.clone() for tensor in batch))
+            except RuntimeError as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                raise InputError(
+                    f"a CUDA graph cannot hold this model's step: add cuda_graphs=false.\n{error}"
+                ) from error
         captured = self._graphs[shapes]
         torch._foreach_copy_(captured.batch, batch)
         captured.graph.replay()

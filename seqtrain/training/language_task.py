@@ -48,8 +48,6 @@ class LanguageTask(Task):
             data.build_datasets(tokenizer, model.context, cache_folder().with_name("tokens"))
         self._byte_counts = torch.from_numpy(tokenizer.byte_counts)
         self.can_capture = not model.replays_dropout
-        if config["compile"]:
-            model.compile_training()
 
     @classmethod
     def learn_tokenizer(cls, data: DataModule, settings: Settings) -> LosslessTokenizer:
@@ -58,12 +56,8 @@ class LanguageTask(Task):
     def initialize_from_data(self) -> None:
         """The model takes nothing from its data."""
 
-    def on_fit_start(self) -> None:
-        if self.config["compile"]:
-            torch.compiler.reset()  # torch limits a function's graphs, and a sweep's earlier jobs would count
-            # Blocks share graphs, but fine-tuning can make each one differ, and again once it is unfrozen.
-            dynamo = torch._dynamo.config
-            dynamo.recompile_limit = max(dynamo.recompile_limit, 2 * len(self.model.blocks))
+    def compile_training(self) -> None:
+        self.model.compile_training()
 
     def forward(self, batch: WindowBatch) -> Costs:
         return self.model.costs(batch.labels), batch.labels.new_full((), batch.labels[:, 1:].numel())

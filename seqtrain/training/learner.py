@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from seqtrain.data.errors import InputError
 from seqtrain.data.module import DataModule
 from seqtrain.ops import sparse_tables
 from seqtrain.training.averaging import WeightAverage
@@ -24,6 +25,7 @@ from seqtrain.training.optimization import Optimization
 from seqtrain.training.settings import Settings, construct
 
 _FLOAT16_TOKENS = 1024  # a summed loss is divided by this, to suit the loss scaler's first guess
+_MOST_COMPILATIONS = 128  # layers share graphs, but fine-tuning can make each one differ, and again once it is unfrozen
 
 
 def is_logged(trainer: Trainer, step: int) -> bool:
@@ -42,6 +44,8 @@ class Learner(LightningModule, ABC):
     def __init__(self, model: nn.Module, data: DataModule, config: Settings) -> None:
         super().__init__()
         self.model, self.data, self.config = model, data, config
+        if config.get("compile", False) not in (True, False, "gpu"):
+            raise InputError(f"compile must be true, false or gpu, not {config['compile']!r}")
         self.optimization = construct("optim", Optimization, config["optim"])
         self.adaptations: list[Adaptation] = []
         self.learning_rates: dict[nn.Parameter, float] = {}  # the peaks that are not `optim.lr`
@@ -54,6 +58,16 @@ class Learner(LightningModule, ABC):
     @abstractmethod
     def forward(self, batch: Any) -> Costs:
         """Named costs summed over the batch, of which `loss` is minimised, and the number of tokens they cover."""
+
+    def compile_training(self) -> None:
+        raise InputError(f"compile=true is not offered for a {self.config['task']} model")
+
+    def on_fit_start(self) -> None:
+        if self.config["compile"] is True or (self.config["compile"] == "gpu" and self.on_gpu):
+            torch.compiler.reset()  # torch limits a function's graphs, and a sweep's earlier jobs would count
+            dynamo = torch._dynamo.config
+            dynamo.recompile_limit = max(dynamo.recompile_limit, _MOST_COMPILATIONS)
+            self.compile_training()
 
     @property
     def training_progress(self) -> float:

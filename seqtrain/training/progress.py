@@ -16,10 +16,15 @@ class StepProgress(ProgressBar):
 
     def __init__(self) -> None:
         super().__init__()
-        self._bar = tqdm(disable=True)
+        self._bar, self._is_shown = tqdm(disable=True), True
+
+    def disable(self) -> None:
+        """Lightning calls this on all ranks but the first."""
+        self._is_shown = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._bar = tqdm(
+            disable=not self._is_shown,
             desc="training",
             unit="step",
             initial=trainer.global_step,
@@ -36,7 +41,7 @@ class StepProgress(ProgressBar):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_partial = trainer.sanity_checking and trainer.num_sanity_val_steps != math.inf
-        if trainer.state.fn == "fit" and not is_partial:
+        if self._is_shown and trainer.state.fn == "fit" and not is_partial:
             tqdm.write(f"step {trainer.global_step}: {_describe(trainer, 'train/loss', 'val/')}", file=sys.stderr)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -24,6 +24,7 @@ from seqtrain.training.settings import Settings, applying, construct, given
 from seqtrain.training.skipped_steps import SkippedSteps
 from seqtrain.training.task import Task
 from seqtrain.training.tasks import new_task, read_data, task_class_of
+from seqtrain.training.throughput import Throughput
 from seqtrain.training.trainer import build_trainer
 
 log = logging.getLogger(__name__)
@@ -96,6 +97,7 @@ def _callbacks(config: Settings, run: RunDirectory, signals: StopSignals) -> lis
         skipped_steps = SkippedSteps(run.folder, config["max_skipped_steps"])
     return [
         skipped_steps,
+        Throughput(),
         construct("checkpoints", BestCheckpoints, keeping, folder),
         construct("checkpoints", LastCheckpoint, timing, folder, signals),
     ]

@@ -55,11 +55,15 @@ class SpeechTask(Task):
         self._minimum_wer: MinimumWer | None = None
         if "train" in data.splits and (mwer := (config.get("finetune") or {}).get("mwer")):
             self._minimum_wer = construct("finetune.mwer", MinimumWer, mwer, model, tokenizer, self._normalization)
+        self.can_capture = not self._minimum_wer and not model.encoder_cache
 
     def initialize_from_data(self) -> None:
         plans = itertools.islice(self.data.samplers["train"], _NORMALIZATION_BATCHES)
         batches = (self.data.datasets["train"][plan] for plan in plans)
         self.model.features.fit_normalization((batch.audio, batch.audio_lengths) for batch in batches)
+
+    def compile_training(self) -> None:
+        self.model.compile_training()
 
     def forward(self, batch: SpeechBatch) -> tuple[dict[str, Tensor], Tensor]:
         costs = (self._minimum_wer or self.model)(batch.audio, batch.audio_lengths, batch.targets, batch.target_lengths)

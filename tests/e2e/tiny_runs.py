@@ -13,7 +13,6 @@ from lightning.pytorch import Callback
 
 from seqtrain import cli
 
-_QUIET = ["logger=[]", "trainer.enable_progress_bar=false"]
 _TRANSLATION = ["experiment=translate_demo", "data.batch_tokens=256", "tokenizer.vocab_size=100"]
 _LANGUAGE = ["experiment=lm_demo", "model.context=32", "data.batch_tokens=160", "model.ngrams.sparse=true"]
 
@@ -30,7 +29,7 @@ def tiny_settings(kind, manifest):
     else:
         data, own = manifest.with_name("book.txt"), [*_LANGUAGE, "model.dropout=0.1", "decoding.max_tokens=2"]
         data.write_text(" ".join(str(n * n) for n in range(120)))
-    return [*own, f"data.train={data}", f"data.val={data}", "data.test=null", *_QUIET]
+    return [*own, f"data.train={data}", f"data.val={data}", "data.test=null", "logger=[]"]
 
 
 def read(run_dir, name="last.ckpt"):

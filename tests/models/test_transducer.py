@@ -96,7 +96,7 @@ def test_alignment_is_the_best_of_all_paths(device):
 
 @pytest.mark.cuda
 def test_a_training_pass_never_waits_for_the_gpu():
-    model, batch = tiny_transducer().cuda().train(), random_batch("cuda")
+    model, batch = tiny_transducer(ctc_weight=0.3).cuda().train(), random_batch("cuda")
 
     def step():
         with torch.autocast("cuda", torch.bfloat16):

@@ -1,12 +1,12 @@
 """One layer of the sparse Transformer."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from seqtrain.models.compilation import compiled
 from seqtrain.models.norms import unit_rms
 from seqtrain.models.positions import rotations
 from seqtrain.models.sparse_transformer.attention import KeyValueCache, Pattern, SelfAttention
@@ -63,7 +63,7 @@ class SparseTransformerBlock(nn.Module):
             raise TypeError(f"cache must be a KeyValueCache or None, got {type(cache)}; a block takes no mask")
         before, after = _before_attention, _after_attention
         if self.compiles_training and self.training and cache is None:
-            before, after = _compiled(before), _compiled(after)
+            before, after = compiled(before), compiled(after)
         queries, keys, values = before(self, x, self.rotation(x, cache) if rotation is None else rotation)
         x = after(self, x, self.attention.attend(queries, keys, values, cache))
         return x if self.memory is None else x + self.dropout(self.memory(unit_rms(x)))
@@ -80,8 +80,3 @@ def _before_attention(block: SparseTransformerBlock, x: Tensor, rotation: Tensor
 def _after_attention(block: SparseTransformerBlock, x: Tensor, attended: Tensor) -> Tensor:
     x = x + block.dropout(block.attention.output(attended))
     return x + block.dropout(block.feed_forward(unit_rms(x)))
-
-
-@functools.cache
-def _compiled(step: Callable[..., Any]) -> Any:
-    return torch.compile(step, fullgraph=True, dynamic=False)

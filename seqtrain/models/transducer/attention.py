@@ -11,11 +11,11 @@ from seqtrain.models.transducer.history import History
 
 
 def relative_positions(frames: int, dim: int, device: torch.device, past: int = 0) -> Tensor:
-    """(past + 2 * frames - 1, dim): interleaved sines and cosines of query minus key position, from the largest down.
+    """(past + 2 * frames, dim): interleaved sines and cosines of query minus key position, from the largest down.
 
-    There are `past` keys before the first query.
+    There are `past` keys before the first query. The last row is spare: matrix products are slow on an odd size.
     """
-    return sinusoids(torch.arange(past + frames - 1, -frames, -1, device=device), dim)
+    return sinusoids(torch.arange(past + frames - 1, -frames - 1, -1, device=device), dim)
 
 
 class AttentionCache(NamedTuple):
@@ -54,7 +54,7 @@ class RelativeSelfAttention(nn.Module):
         projected = self._project(x)
         k, v = cache.keys_and_values.extend(projected[1:])
         queries, keys = x.shape[1], k.shape[2]
-        r = cache.positions.narrow(-1, cache.keys_and_values.size + cache.chunk - keys, keys + queries - 1)
+        r = cache.positions.narrow(-1, cache.keys_and_values.size + cache.chunk - keys, keys + queries)
         return self._attend(projected[0], k, v, r, hidden)
 
     def _project(self, x: Tensor) -> Tensor:
@@ -72,10 +72,8 @@ class RelativeSelfAttention(nn.Module):
 
 
 def _distances_to_keys(scores: Tensor, keys: int) -> Tensor:
-    """(..., T, keys + T - 1) by distance to (..., T, keys) by key: result[i, j] = scores[i, T - 1 - i + j]."""
+    """(..., T, keys + T) by distance to (..., T, keys) by key: result[i, j] = scores[i, T - 1 - i + j]."""
     frames = scores.shape[-2]
-    if frames == 1:
-        return scores
     # Rereading the rows one element shorter shifts each one place further than the last, without a copy.
-    shifted = scores.flatten(-2)[..., frames - 1 : -1].unflatten(-1, (frames, keys + frames - 2))
+    shifted = scores.flatten(-2)[..., frames - 1 : -1].unflatten(-1, (frames, keys + frames - 1))
     return shifted[..., :keys]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from seqtrain.models.compilation import compiled, varying
 from seqtrain.models.padding import padding_mask
 from seqtrain.models.transducer.attention import AttentionCache, RelativeSelfAttention, relative_positions
 from seqtrain.models.transducer.chunks import outside_chunk
@@ -116,6 +117,8 @@ class ConformerEncoder(nn.Module):
     how many frames before its chunk a query sees, the convolutions are causal and the encoder can stream.
     """
 
+    compiles_training = False
+
     def __init__(
         self,
         mel_bins: int,
@@ -159,8 +162,13 @@ class ConformerEncoder(nn.Module):
         positions = relative_positions(x.shape[1], self.dim, x.device).to(x.dtype)
         padding = padding_mask(lengths, x.shape[1])
         hidden = self._hidden_keys(padding, chunk)
-        for block in self.blocks:
-            x = block(x, positions, hidden, padding)
+        if not (self.compiles_training and self.training):
+            for block in self.blocks:
+                x = block(x, positions, hidden, padding)
+            return x, lengths
+        context = varying(positions, 0), varying(hidden, 0, 2, 3), varying(padding, 0, 1)
+        for block in self.blocks:  # the first one gets float32 too, so that it shares the others' graph
+            x = compiled(ConformerBlock.forward)(block, varying(x.float(), 0, 1), *context)
         return x, lengths
 
     def new_caches(self, chunk: int) -> list[BlockCache]:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from seqtrain.models.transducer.chunks import Chunks
 from seqtrain.models.transducer.conformer import ConformerEncoder
+from seqtrain.models.transducer.ctc import ctc_costs
 from seqtrain.models.transducer.features import KaldiFilterbank
 from seqtrain.models.transducer.joint import Joint
 from seqtrain.models.transducer.nemo_features import NemoFilterbank
@@ -31,6 +32,10 @@ def _build_features(*, kind: str = "kaldi", **settings: Any) -> KaldiFilterbank 
     if kind == "nemo":
         return NemoFilterbank(**settings)
     raise ValueError(f"the features' kind must be kaldi or nemo, not {kind!r}")
+
+
+def _sum_of_possible(costs: Tensor) -> Tensor:
+    return costs.masked_fill(costs == torch.inf, 0.0).sum()
 
 
 class Transducer(nn.Module):
@@ -90,6 +95,10 @@ class Transducer(nn.Module):
         window, hop = self.features.window_size, self.features.hop
         return hop // 2 - window // 2 + window - hop
 
+    def compile_training(self) -> None:
+        """Fuse the encoder's elementwise work in training mode. One compilation serves all layers and shapes."""
+        self.encoder.compiles_training = True
+
     def streaming_chunks(self) -> Chunks:
         """`chunks`, or an error that says why the model has none."""
         if self.chunks is None:
@@ -137,11 +146,11 @@ class Transducer(nn.Module):
             fastemit_lambda=self.fastemit_lambda,
             delay_penalty=self.delay_penalty,
         )
-        transducer = costs.masked_fill(costs == torch.inf, 0.0).sum()
+        transducer = _sum_of_possible(costs)
         if self.ctc_output is None:
             return {"loss": transducer}
-        log_probs = self.ctc_output(encoded).float().log_softmax(dim=-1).transpose(0, 1)
-        ctc = F.ctc_loss(log_probs, targets, frame_counts, target_lengths, self.blank, "sum", zero_infinity=True)
+        log_probs = self.ctc_output(encoded).float().log_softmax(dim=-1)
+        ctc = _sum_of_possible(ctc_costs(log_probs, targets, frame_counts, target_lengths))
         return {"loss": transducer + self.ctc_weight * ctc, "transducer": transducer, "ctc": ctc}
 
     def align(self, audio: Tensor, lengths: Tensor, targets: Tensor, target_lengths: Tensor) -> Tensor:
