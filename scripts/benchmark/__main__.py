@@ -12,6 +12,7 @@ import language_model
 import monotonic
 import parakeet
 import sparse_step
+import sweep
 import torch
 import transducer
 import translator
@@ -40,7 +41,7 @@ TABLES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="+", choices=TABLES)
+    parser.add_argument("tables", nargs="+", choices=[*TABLES, "sweep"])
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rows", type=int, nargs="+", help="only these rows of each table, counted from 1")
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time seqtrain alone")
@@ -59,6 +60,9 @@ def main() -> None:
     )
     for table in arguments.tables:
         print(f"\n{table}\n")
+        if table == "sweep":
+            sweep.print_sweep(device, arguments.rows)
+            continue
         torch.manual_seed(0)
         cases = TABLES[table](device, arguments)
         if arguments.rows:

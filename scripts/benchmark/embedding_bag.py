@@ -62,7 +62,7 @@ def _indices(load: Workload, device: torch.device) -> Tensor:
     return torch.randint(load.rows if load.indices == "uniform" else 1, (count,), device=device)
 
 
-def _case(load: Workload, device: torch.device) -> Case:
+def case_of(load: Workload, device: torch.device) -> Case:
     indices, offsets = _indices(load, device), torch.arange(load.bags, device=device) * load.size
     if load.huge_bag:
         offsets //= 2
@@ -103,8 +103,8 @@ def _case(load: Workload, device: torch.device) -> Case:
 
 
 def tuned_cases(device: torch.device, indices: str) -> Iterator[Case]:
-    return (_case(replace(load, indices=indices), device) for load in TUNED)
+    return (case_of(replace(load, indices=indices), device) for load in TUNED)
 
 
 def untuned_cases(device: torch.device) -> Iterator[Case]:
-    return (_case(load, device) for load in UNTUNED)
+    return (case_of(load, device) for load in UNTUNED)

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +28,14 @@ class Case:
     peers: dict[str, Step] = field(default_factory=dict)
     operations: float = 0  # the fewest floating-point operations that any implementation must do
     traffic: float = 0  # the fewest bytes that it must move
+
+
+class Race(NamedTuple):
+    """A case that is only timed."""
+
+    label: str
+    ours: Callable[[], object]
+    peers: dict[str, Callable[[], object]]
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def cumsum_attention(alpha: Tensor, energy: Tensor, chunk_size: int | None) -> T
     return weights * window_sums((alpha / window_sums(weights)).flip(-1)).flip(-1)
 
 
-def _case(op: Callable[..., Tensor], peers: dict[str, Callable[..., Tensor]], inputs: Sequence[Tensor]) -> Case:
+def case_of(op: Callable[..., Tensor], peers: dict[str, Callable[..., Tensor]], inputs: Sequence[Tensor]) -> Case:
     upstream = torch.randn_like(inputs[0])
 
     def step(function: Callable[..., Tensor], dtype: torch.dtype = torch.float32) -> Step:
@@ -56,13 +56,13 @@ def _case(op: Callable[..., Tensor], peers: dict[str, Callable[..., Tensor]], in
     )
 
 
-def _probabilities(shape: tuple[int, int, int], device: torch.device) -> Tensor:
+def probabilities(shape: tuple[int, int, int], device: torch.device) -> Tensor:
     return torch.sigmoid(2 * torch.randn(shape, device=device))
 
 
 def alignment_cases(device: torch.device) -> Iterator[Case]:
     for shape in SHAPES:
-        yield _case(monotonic_alignment, {"PyTorch loop": alignment_loop}, [_probabilities(shape, device)])
+        yield case_of(monotonic_alignment, {"PyTorch loop": alignment_loop}, [probabilities(shape, device)])
 
 
 def attention_cases(device: torch.device, chunk_size: int | None) -> Iterator[Case]:
@@ -72,9 +72,9 @@ def attention_cases(device: torch.device, chunk_size: int | None) -> Iterator[Ca
         peers: dict[str, Callable[..., Tensor]] = {"Cumsum formula": formula}
         if device.type == "cuda":
             peers = {"Compiled cumsum formula": torch.compile(formula, dynamic=False)}
-        p_choose = _probabilities(shape, device)
+        p_choose = probabilities(shape, device)
         inputs = [monotonic_alignment(p_choose), torch.randn(shape, device=device)]
-        case = _case(functools.partial(monotonic_soft_attention, chunk_size=chunk_size), peers, inputs)
+        case = case_of(functools.partial(monotonic_soft_attention, chunk_size=chunk_size), peers, inputs)
         if device.type == "cpu":
-            case.peers["PyTorch alignment loop"] = _case(alignment_loop, {}, [p_choose]).ours
+            case.peers["PyTorch alignment loop"] = case_of(alignment_loop, {}, [p_choose]).ours
         yield case

@@ -16,7 +16,7 @@ BATCHES = 32  # taken in turn, so that a step does not find its rows in the cach
 LR, MAX_NORM, DECAY = 0.01, 1.0, 0.999
 
 
-def _case(rows: int, clips_and_averages: bool, device: torch.device) -> Case:
+def case_of(rows: int, clips_and_averages: bool, device: torch.device) -> Case:
     table, upstream = torch.randn(rows, DIM, device=device), torch.randn(BAGS, DIM, device=device)
     batches = torch.randint(rows, (BATCHES, BAGS, SIZE), device=device)
 
@@ -70,4 +70,4 @@ def _case(rows: int, clips_and_averages: bool, device: torch.device) -> Case:
 
 
 def step_cases(device: torch.device) -> Iterator[Case]:
-    return (_case(rows, clips_and_averages, device) for clips_and_averages in (False, True) for rows in ROWS)
+    return (case_of(rows, clips_and_averages, device) for clips_and_averages in (False, True) for rows in ROWS)
