@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from seqtrain.training.export import export_model as export
     from seqtrain.training.loading import load
 
-__all__ = ["load"]
+__all__ = ["export", "load"]
 
 
 def __getattr__(name: str) -> Any:
@@ -14,4 +15,8 @@ def __getattr__(name: str) -> Any:
         from seqtrain.training.loading import load
 
         return load
+    if name == "export":
+        from seqtrain.training.export import export_model
+
+        return export_model
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

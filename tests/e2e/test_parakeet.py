@@ -22,7 +22,7 @@ def finetune(command, folder, manifest, tmp_path):
 
 
 def assert_exports_for_transformers(command, source, output, clips):
-    command("export", f"checkpoint={source}", f"output={output}")
+    command("export", f"checkpoint={source}", f"output={output}", "onnx=false")
     ours, back, oracle = seqtrain.load(source, device="cpu"), seqtrain.load(output, device="cpu"), Oracle(output)
     torch.testing.assert_close(back.model.state_dict(), ours.model.state_dict(), rtol=0, atol=0)
     transcripts = ours.transcribe(clips)

@@ -1,0 +1,1 @@
+"""A transducer as the ONNX files that the `sherpa-onnx` package runs."""
