@@ -1,9 +1,16 @@
 import json
+import re
+import shutil
+import sys
 
+import huggingface_hub
 import pytest
+import soundfile
 import torch
 
 import seqtrain
+from scripts import score_onnx
+from seqtrain.data.corpus import read_corpus
 from seqtrain.data.errors import InputError
 from seqtrain.training import export
 from seqtrain.training.checkpoint import Checkpoint
@@ -15,11 +22,17 @@ EXPERIMENTS = {
     "translation": ["experiment=translate_demo", "data.train=demo:val"],
     "bytes": ["experiment=lm_demo", "tokenizer.kind=bytes", "model.layers=1"],
 }
+FILES = {"config.json", "model.safetensors", "tokenizer.model"}
+ONNX_FILES = {"encoder.onnx", "decoder.onnx", "joiner.onnx", "tokens.txt", "sherpa-onnx.json"}
 
 
-def save_untrained(kind, path):
+def names_in(folder):
+    return {file.name for file in folder.iterdir()}
+
+
+def save_untrained(kind, path, *overrides):
     cache = [f"data.cache_dir={path.parent / 'tokens'}"] * (kind == "bytes")
-    task = new_task(settings(*EXPERIMENTS[kind], *cache))
+    task = new_task(settings(*EXPERIMENTS[kind], *cache, *overrides))
     torch.save(Checkpoint(task.config, task.tokenizer.state(), task.model.state_dict(), 7).entries(), path)
     return path
 
@@ -32,12 +45,87 @@ def source(tmp_path_factory):
 @pytest.mark.parametrize("kind", EXPERIMENTS)
 def test_a_folder_holds_all_that_its_checkpoint_did(command, tmp_path, kind):
     path, output = save_untrained(kind, tmp_path / "model.ckpt"), tmp_path / "new" / "modèle, 1"
-    command("export", f"checkpoint={path}", f"output={output}")
-    assert sorted(file.name for file in output.iterdir()) == ["config.json", "model.safetensors", "tokenizer.model"]
+    command("export", f"checkpoint={path}", f"output={output}", *["onnx=false"] * (kind == "speech"))
+    assert names_in(output) == FILES
     assert len({file.stat().st_mode for file in output.iterdir()}) == 1
     before, after = Checkpoint.read(path), Checkpoint.read(output)
     assert (after.config, after.tokenizer, after.step) == (before.config, before.tokenizer, 7)
     torch.testing.assert_close(seqtrain.load(output, device="cpu").model.state_dict(), before.weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", EXPERIMENTS)
+def test_a_folder_on_the_hub_serves_as_a_checkpoint(command, tmp_path, monkeypatch, kind):
+    def snapshot_download(name, allow_patterns):
+        assert name == "someone/model"
+        unwanted = names_in(tmp_path / "upload") - set(allow_patterns)
+        return shutil.copytree(tmp_path / "upload", tmp_path / "cache", ignore=lambda *_: unwanted, dirs_exist_ok=True)
+
+    seqtrain.export(save_untrained(kind, tmp_path / "model.ckpt"), tmp_path / "upload", onnx=False)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    command("export", "checkpoint=someone/model", f"output={tmp_path / 'again'}", "onnx=false")
+    for name in FILES:
+        assert (tmp_path / "again" / name).read_bytes() == (tmp_path / "upload" / name).read_bytes()
+
+
+@pytest.fixture
+def examples(pytestconfig, manifest, tmp_path, monkeypatch):
+    """The docs' Python, to be run beside the recording that it reads."""
+    monkeypatch.chdir(tmp_path)
+    soundfile.write("recording.wav", read_corpus(str(manifest))[0].read(8000), 8000, "FLOAT")
+    return re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / "docs/export.md").read_text("utf-8"), re.DOTALL)
+
+
+def test_sherpa_onnx_hears_what_we_do(command, trained_run, manifest, examples, tmp_path, monkeypatch, capsys):
+    command("export", f"checkpoint={trained_run}", "output=models/demo")
+    assert names_in(tmp_path / "models/demo") == FILES | ONNX_FILES
+    exec(examples[1], {})
+    assert capsys.readouterr().out.strip() == read_corpus(str(manifest))[0].text
+    monkeypatch.setattr(sys, "argv", ["score_onnx.py", "models/demo", "demo:test"])
+    score_onnx.main()
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["sherpa_onnx/wer"] == figures["seqtrain/wer"] > 0
+    assert (figures["utterances"], figures["different_transcripts"]) == (108, 0)
+
+
+@pytest.mark.slow
+def test_the_docs_export_and_stream_from_python(memorize, manifest, examples, tmp_path, capsys):
+    memorize(tmp_path / "runs/asr_demo", "model.streaming=true")
+    capsys.readouterr()
+    exec("\n".join(examples), {})
+    assert names_in(tmp_path / "models/demo") == FILES | ONNX_FILES | {"streaming_encoder.onnx"}
+    offline, *_, streamed = map(str.strip, capsys.readouterr().out.splitlines())
+    assert offline == read_corpus(str(manifest))[0].text
+    assert streamed.startswith(offline)  # this model has never heard the silence that follows
+
+
+@pytest.mark.parametrize("setting", ["window_ms=20", "hop_ms=8", "low_freq=0", "high_freq=0", "preemphasis=0"])
+def test_features_that_sherpa_onnx_cannot_compute_get_no_onnx(command, tmp_path, capsys, setting):
+    path = save_untrained("speech", tmp_path / "model.ckpt", f"model.features.{setting}")
+    reason = r"only with model\.features\.{}=\S+ \(this model has {}\)".format(*setting.split("="))
+    with pytest.raises(InputError, match=reason):
+        seqtrain.export(path, tmp_path / "model", onnx=True)
+    command("export", f"checkpoint={path}", f"output={tmp_path / 'model'}")
+    assert re.search(f"Leaving out the ONNX files.*{reason}", capsys.readouterr().err)
+    assert names_in(tmp_path / "model") == FILES
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "options", "message"),
+    [
+        ("translation", [], {"onnx": True}, "only a transducer"),
+        ("speech", [], {"onnx": "no"}, "true, false or null"),
+        ("speech", [], {"labels_per_frame": 0}, "from 1 to 10"),
+        ("speech", [], {"chunk_ms": 320}, "cannot stream"),
+        ("speech", ["model.streaming=true"], {"chunk_ms": 320, "onnx": False}, "has none"),
+        ("speech", ["model.streaming=true"], {"chunk_ms": 100}, "multiple of"),
+        ("speech", ["model.streaming=true", "model.joint.durations=[0,1]"], {"chunk_ms": 320}, "token durations"),
+    ],
+)
+def test_options_that_cannot_be_met_are_refused(tmp_path, kind, model, options, message):
+    path = save_untrained(kind, tmp_path / "model.ckpt", *model)
+    with pytest.raises(InputError, match=message):
+        seqtrain.export(path, tmp_path / "model", **options)
+    assert names_in(tmp_path) == {"model.ckpt"}
 
 
 def test_nothing_is_overwritten(command, source, tmp_path):
@@ -60,7 +148,7 @@ def test_a_failed_export_leaves_nothing(command, source, tmp_path, monkeypatch):
 
 
 def test_a_damaged_or_newer_folder_is_refused(command, source, tmp_path):
-    command("export", f"checkpoint={source}", f"output={tmp_path}")
+    seqtrain.export(source, tmp_path, onnx=False)
     for damage in (b"", b"not a model"):
         (tmp_path / "tokenizer.model").write_bytes(damage)
         with pytest.raises(InputError, match="tokenizer"):
