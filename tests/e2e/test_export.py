@@ -1,6 +1,8 @@
 import json
+import os
 import re
 import shutil
+import subprocess
 import sys
 
 import huggingface_hub
@@ -15,6 +17,7 @@ from seqtrain.data.errors import InputError
 from seqtrain.training import export
 from seqtrain.training.checkpoint import Checkpoint
 from seqtrain.training.tasks import new_task
+from tests.e2e.mock_hub import mock_hub
 from tests.training.test_configs import settings
 
 EXPERIMENTS = {
@@ -67,6 +70,19 @@ def test_a_folder_on_the_hub_serves_as_a_checkpoint(command, tmp_path, monkeypat
         assert (tmp_path / "again" / name).read_bytes() == (tmp_path / "upload" / name).read_bytes()
 
 
+@pytest.mark.slow
+def test_the_hubs_own_client_fetches_an_export_without_its_onnx(trained_run, manifest, tmp_path):
+    seqtrain.export(trained_run, tmp_path / "upload", onnx=False)
+    (tmp_path / "upload" / "encoder.onnx").write_bytes(b"large")
+    with mock_hub("someone/model", tmp_path / "upload") as (endpoint, downloads):
+        hub = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "home"), "NO_PROXY": "127.0.0.1"}
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | hub
+        arguments = [sys.executable, "-m", "seqtrain", "predict", "checkpoint=someone/model", f"input={manifest}"]
+        printed = subprocess.run(arguments, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert all(item.text in line for item, line in zip(read_corpus(str(manifest)), printed.splitlines(), strict=True))
+    assert sorted(downloads) == sorted(FILES)
+
+
 @pytest.fixture
 def examples(pytestconfig, manifest, tmp_path, monkeypatch):
     """The docs' Python, to be run beside the recording that it reads."""
@@ -85,6 +101,9 @@ def test_sherpa_onnx_hears_what_we_do(command, trained_run, manifest, examples, 
     figures = json.loads(capsys.readouterr().out)
     assert figures["sherpa_onnx/wer"] == figures["seqtrain/wer"] > 0
     assert (figures["utterances"], figures["different_transcripts"]) == (108, 0)
+    sys.argv.append("--streaming")
+    with pytest.raises(SystemExit, match=r"has no streaming_encoder\.onnx"):
+        score_onnx.main()
 
 
 @pytest.mark.slow
@@ -96,6 +115,8 @@ def test_the_docs_export_and_stream_from_python(memorize, manifest, examples, tm
     offline, *_, streamed = map(str.strip, capsys.readouterr().out.splitlines())
     assert offline == read_corpus(str(manifest))[0].text
     assert streamed.startswith(offline)  # this model has never heard the silence that follows
+    figures = score_onnx.compare(tmp_path / "models/demo", str(manifest), "none", streaming=True)
+    assert figures["sherpa_onnx/wer"] == figures["seqtrain/wer"] < 0.3
 
 
 @pytest.mark.parametrize("setting", ["window_ms=20", "hop_ms=8", "low_freq=0", "high_freq=0", "preemphasis=0"])

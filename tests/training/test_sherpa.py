@@ -5,13 +5,12 @@ import logging
 import numpy as np
 import onnxruntime
 import pytest
-import sherpa_onnx
 import torch
 from torch.nn import functional as F
 from torchaudio.functional import melscale_fbanks
 
 import seqtrain
-from scripts.score_onnx import open_export, recognize
+from scripts.score_onnx import open_export, open_streaming_export, recognize
 from seqtrain.data.audio import pad_audio
 from seqtrain.data.text import canonical_text
 from seqtrain.data.tokenizer import UNKNOWN, Tokenizer
@@ -19,23 +18,30 @@ from seqtrain.decoding.transducer_greedy import greedy_search
 from seqtrain.models.transducer.features import KaldiFilterbank
 from seqtrain.models.transducer.nemo_features import NemoFilterbank
 from seqtrain.models.transducer.predictor import build_predictor
+from seqtrain.training.loading import build_model
 from seqtrain.training.sherpa.features import RefittedFeatures, unmet_settings
 from seqtrain.training.sherpa.folder import write_sherpa
 from seqtrain.training.sherpa.icefall import icefall_graphs
 from tests.models.tiny import random_audio, tiny_transducer
 from tests.models.tiny_parakeet import save_tiny_parakeet
+from tests.training.test_configs import settings
 
 TEXTS = ["zéro un 2", "三 四 five", "ça va, <b> 7", "one two three"] * 5
 
 
 def lively(kind="char", *, layers=1, context=2, encoder=None, **options):
-    """A tokenizer, and a model that emits none, one or several of its labels on a frame."""
     tokenizer = Tokenizer.train(TEXTS, kind, 32)
     model = tiny_transducer(vocab_size=len(tokenizer), encoder={"layers": 1} | (encoder or {}), **options)
     dim = model.joint.output.in_features
     predictor = {"kind": options.get("predictor", "stateless"), "dim": 8, "layers": layers, "context": context}
     model.predictor = build_predictor(model.blank, **predictor)
     model.joint.predictor_projection = torch.nn.Linear(model.predictor.output_dim, dim)
+    return enlivened(model), tokenizer
+
+
+def enlivened(model):
+    """Makes it emit none, one or several labels on a frame."""
+    model.eval()
     model.features.fit_normalization([random_audio([model.sample_rate])])
     with torch.no_grad():
         for parameter in (model.joint.output.weight, model.joint.predictor_projection.weight):
@@ -47,7 +53,7 @@ def lively(kind="char", *, layers=1, context=2, encoder=None, **options):
         encoded = model.joint.encoder_projection(model.encode(*pad_audio(clips_of(model, [2.0])))[0])
         logits, _ = model.joint(encoded, model.predict(torch.randint(model.blank, encoded.shape[:2]))[0])
         model.joint.output.bias[model.blank] += (logits[..., :-1].amax(dim=-1) - logits[..., -1]).quantile(0.4)
-    return model.eval(), tokenizer
+    return model
 
 
 def clips_of(model, seconds=(1.3, 0.012, 0.04, 2.51, 0.7)):
@@ -115,23 +121,42 @@ def test_an_rnnt_takes_our_greedy_path(tmp_path, kind, copies, options):
 def test_streams_that_begin_at_different_times_take_our_path(tmp_path, chunk_ms, encoder):
     model, tokenizer = lively(streaming=True, chunks={"sizes_ms": [160], "left_context_ms": 240}, encoder=encoder)
     write_sherpa(tmp_path, model, tokenizer, 10, model.chunks.frames(chunk_ms))
-    clips = clips_of(model, (1.62, 2.58))  # whole chunks, and too little for another
-    files = [str(tmp_path / name) for name in ("tokens.txt", "streaming_encoder.onnx", "decoder.onnx", "joiner.onnx")]
-    recognizer = sherpa_onnx.OnlineRecognizer.from_transducer(
-        *files, num_threads=1, sample_rate=8000, feature_dim=20, temperature_scale=1.0
-    )
+    assert_streams_take_our_path(tmp_path, model, tokenizer, chunk_ms)
+    assert_whole_clips_take_our_path(tmp_path, model, tokenizer)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("experiment", ["asr_an4", "asr_an4_streaming"])
+def test_the_an4_recipes_take_our_path(tmp_path, experiment):
+    config, tokenizer = settings(f"experiment={experiment}")["model"], Tokenizer.train(TEXTS, "char", 0)
+    torch.manual_seed(0)
+    model = enlivened(build_model(config, len(tokenizer)))
+    assert not unmet_settings(config["features"], model.sample_rate)
+    write_sherpa(tmp_path, model, tokenizer, 10, model.chunks and model.chunks.frames(160))
+    assert_whole_clips_take_our_path(tmp_path, model, tokenizer)
+    if model.chunks:
+        assert_streams_take_our_path(tmp_path, model, tokenizer, 160)
+
+
+def assert_whole_clips_take_our_path(folder, model, tokenizer):
+    clips = clips_of(model)
+    paths = our_paths(model, tokenizer, *model.encode(*pad_audio(clips)), 10)
+    assert_same_paths(recognize(open_export(folder), clips), paths, 0.04, 10)
+
+
+def assert_streams_take_our_path(folder, model, tokenizer, chunk_ms):
+    clips, rate = clips_of(model, (1.62, 2.58)), model.sample_rate  # whole chunks, and too little for another
+    recognizer = open_streaming_export(folder, temperature_scale=1.0)
     streams = [recognizer.create_stream() for _ in clips]
-    for start in range(-8000, len(clips[1]), 800):
-        for stream, clip, place in zip(streams, clips, (start + 8000, start), strict=True):
+    for start in range(-rate, len(clips[1]), 800):
+        for stream, clip, place in zip(streams, clips, (start + rate, start), strict=True):
             if 0 <= place < len(clip):
-                stream.accept_waveform(8000, clip[place : place + 800])
+                stream.accept_waveform(rate, clip[place : place + 800])
         while ready := [stream for stream in streams if recognizer.is_ready(stream)]:
             recognizer.decode_streams(ready)
     encoded, frame_counts = model.encode(*pad_audio(clips), chunk_ms)
     paths = our_paths(model, tokenizer, encoded, frame_counts - 1, 10)
     assert_same_paths(map(recognizer.get_result_all, streams), paths, 0.04, 10)
-    paths = our_paths(model, tokenizer, *model.encode(*pad_audio(clips)), 10)
-    assert_same_paths(recognize(open_export(tmp_path), clips), paths, 0.04, 10)
 
 
 def test_an_lstm_reads_histories_of_any_length(tmp_path):

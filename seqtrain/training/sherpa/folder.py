@@ -14,7 +14,7 @@ from seqtrain.training.sherpa.streaming import streaming_graph
 
 log = logging.getLogger(__name__)
 
-TOKENS, ARGUMENTS = "tokens.txt", "sherpa-onnx.json"
+TOKENS, ARGUMENTS, STREAMING_ENCODER = "tokens.txt", "sherpa-onnx.json", "streaming_encoder.onnx"
 _BLANK = "<blk>"
 
 
@@ -39,7 +39,7 @@ def write_sherpa(
     for name, graph in graphs._asdict().items():
         graph.save(folder / f"{name}.onnx")
     if chunk:
-        streaming_graph(model, labels_per_frame, chunk).save(folder / "streaming_encoder.onnx")
+        streaming_graph(model, labels_per_frame, chunk).save(folder / STREAMING_ENCODER)
     lines = (f"{symbol} {label}\n" for label, symbol in enumerate(symbols))
     (folder / TOKENS).write_text("".join(lines), encoding="utf-8")
     feature_dim = graphs.encoder.metadata.get("feat_dim", model.features.mel_bins)
