@@ -91,6 +91,7 @@ def examples(pytestconfig, manifest, tmp_path, monkeypatch):
     return re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / "docs/export.md").read_text("utf-8"), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_sherpa_onnx_hears_what_we_do(command, trained_run, manifest, examples, tmp_path, monkeypatch, capsys):
     command("export", f"checkpoint={trained_run}", "output=models/demo")
     assert names_in(tmp_path / "models/demo") == FILES | ONNX_FILES
