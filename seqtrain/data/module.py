@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from seqtrain.data.errors import InputError
 from seqtrain.data.loader import Shares, Troubled, build_loader, deliver
-from seqtrain.data.sampler import LengthBatchSampler
+from seqtrain.data.sampler import BatchPlan, LengthBatchSampler
 from seqtrain.data.sets import check_weights, consecutive_ranges, mix
 from seqtrain.data.skips import UNREADABLE_SHARE, Skips
 
@@ -81,8 +81,11 @@ class DataModule(LightningDataModule, ABC):
 
     def largest_batches(self) -> Iterator[Any]:
         """This rank's shares of the training batches that need the most memory."""
-        for plan in map(self._shares("train").of, self.samplers["train"].largest()):
-            yield self._unpack("train", deliver(self.datasets["train"], plan))
+        return self._read_here(map(self._shares("train").of, self.samplers["train"].largest()))
+
+    def first_batches(self, count: int) -> Iterator[Any]:
+        """Of training, and whole."""
+        return self._read_here(itertools.islice(self.samplers["train"], count))
 
     def skipped(self, split: str) -> Skips:
         """The items that this rank could not read."""
@@ -105,6 +108,9 @@ class DataModule(LightningDataModule, ABC):
         if self.trainer.training:
             self.last_arrival = Arrival(now, *(self.measure(batch) if batch else (0, 0)))
         return batch
+
+    def _read_here(self, plans: Iterable[BatchPlan]) -> Iterator[Any]:
+        return filter(None, (self._unpack("train", deliver(self.datasets["train"], plan)) for plan in plans))
 
     def _unpack(self, split: str, delivery: Any) -> Any:
         if not isinstance(delivery, Troubled):

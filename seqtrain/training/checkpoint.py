@@ -48,9 +48,10 @@ class Checkpoint:
 
 
 def read_file(path: Path, mmap: bool = True) -> Any:
+    path.open("rb").close()  # any OSError after this one is a seek that the file's contents have misled
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
         raise InputError(f"{path}: cut short, damaged, or not a seqtrain checkpoint") from error
 
 

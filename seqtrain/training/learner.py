@@ -191,7 +191,7 @@ class Learner(LightningModule, ABC):
         buffers = {buffer: buffer.clone() for buffer in self.model.buffers()}
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         moments = [] if self.trainer.optimizers[0].state else [torch.empty_like(weight) for weight in 2 * trained]
-        for batch in filter(None, self.data.largest_batches()):
+        for batch in self.data.largest_batches():
             on_device = self.trainer.strategy.batch_to_device(batch)
             with self.trainer.precision_plugin.train_step_context():
                 self._backpropagate(on_device)

@@ -1,6 +1,5 @@
 """Speech recognition as a task of the shared loop."""
 
-import itertools
 import json
 import logging
 import shlex
@@ -58,8 +57,7 @@ class SpeechTask(Task):
         self.can_capture = not self._minimum_wer and not model.encoder_cache
 
     def initialize_from_data(self) -> None:
-        plans = itertools.islice(self.data.samplers["train"], _NORMALIZATION_BATCHES)
-        batches = (self.data.datasets["train"][plan] for plan in plans)
+        batches = self.data.first_batches(_NORMALIZATION_BATCHES)
         self.model.features.fit_normalization((batch.audio, batch.audio_lengths) for batch in batches)
 
     def compile_training(self) -> None:

@@ -2,12 +2,17 @@ import csv
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from omegaconf import OmegaConf
 
 import seqtrain
+import seqtrain.data.module
+import seqtrain.training.throughput
+from seqtrain.data.corpus import read_corpus
+from seqtrain.data.speech_dataset import SpeechDataset
 from seqtrain.training.checkpoint import Checkpoint
 
 
@@ -119,3 +124,26 @@ def test_the_demo_recognizes_unheard_voices(tmp_path):
     assert metrics(tmp_path / "runs" / "asr_demo")["test/wer"] < 0.05
     assert "100%" in result.stderr
     assert "seqtrain predict checkpoint=runs/asr_demo input=demo:test" in result.stdout
+
+
+def test_the_log_has_throughput_padding_waiting_and_memory(train, tmp_path, monkeypatch):
+    clock, read = [0.0], SpeechDataset.__getitem__
+
+    def slow_read(self, plan):
+        clock[0] += 2
+        return read(self, plan)
+
+    monkeypatch.setattr(SpeechDataset, "__getitem__", slow_read)
+    for module in (seqtrain.data.module, seqtrain.training.throughput):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    one_batch = ["data.speeds=[1]", "data.buckets=1", "data.pad_seconds=10", "data.repeat=3", "data.batch_size=8"]
+    train(tmp_path, *one_batch, "trainer.log_every_n_steps=1", "trainer.val_check_interval=1", "logger=csv")
+    with next(tmp_path.rglob("metrics.csv")).open() as file:
+        rows = [row for row in csv.DictReader(file) if row["speed/padding_share"]]
+    seconds = sum(utterance.duration for utterance in read_corpus("demo:train")[:8])
+    assert len(rows) == 3
+    for row in rows[1:]:
+        assert float(row["speed/audio_seconds_per_second"]) == pytest.approx(seconds / 2, rel=1e-3)
+        assert float(row["speed/padding_share"]) == pytest.approx(1 - seconds / 80, rel=1e-3)
+        assert float(row["speed/data_wait_share"]) == 1
+        assert float(row["speed/peak_memory_mib"]) > 100

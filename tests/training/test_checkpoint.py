@@ -48,7 +48,7 @@ def test_unreadable_files_get_a_message(tmp_path):
     with pytest.raises(InputError, match="upgrade"):
         Checkpoint.read(path)
     whole = path.read_bytes()
-    for content in (b"", b"some text", whole[:100], whole[: len(whole) // 2], whole[:-10]):
+    for content in (b"", b"some text", whole[:-10], *(whole[:size] for size in range(100, len(whole), 9973))):
         path.write_bytes(content)
         with pytest.raises(InputError, match="cut short"):
             Checkpoint.read(path)

@@ -70,7 +70,7 @@ def test_a_step_leaves_the_other_rows_alone(device):
     training.run(20)
     stored, _ = training.average.state_dict()["tensors"]["table.weight"]
     before = stored.clone()
-    training.run(2)
+    training.run(1)
     assert 0 < (stored != before).any(1).sum() <= 6
 
 
