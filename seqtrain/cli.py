@@ -30,17 +30,6 @@ _COMMANDS = {
     "export": Command("write checkpoint=SOURCE to the folder output=DIR", "seqtrain.training.export:export"),
     "build": Command("compile the ops now; report compilers, GPU and cache", "seqtrain.ops.build:build_all"),
 }
-_PATH_SETTINGS = (
-    "run_dir",
-    "checkpoint",
-    "input",
-    "output",
-    "data.train",
-    "data.val",
-    "data.test",
-    "data.cache_dir",
-    "finetune.cache_dir",
-)
 
 
 def main() -> None:
@@ -67,6 +56,8 @@ def main() -> None:
 def _run_with_hydra(name: str, arguments: list[str]) -> None:
     import hydra
 
+    from seqtrain.overrides import as_override, is_setting
+
     command_line = sys.argv
 
     @hydra.main(config_path=str(Path(__file__).parent / "conf"), config_name=name, version_base="1.3")
@@ -82,29 +73,13 @@ def _run_with_hydra(name: str, arguments: list[str]) -> None:
     sweeping = "--multirun" in arguments or "-m" in arguments
     with ExitStack() as cleanup:
         # Hydra takes settings only as one unbroken run, so they go before the flags.
-        overrides = [_as_override(argument, sweeping) for argument in sorted(arguments, key=_is_setting, reverse=True)]
+        overrides = [as_override(argument, sweeping) for argument in sorted(arguments, key=is_setting, reverse=True)]
         if sweeping:  # Hydra insists on a folder of its own, but each job's settings are in its run_dir
             scratch = cleanup.enter_context(tempfile.TemporaryDirectory())
             overrides.insert(0, f'hydra.sweep.dir="{scratch}"')
         cleanup.callback(setattr, sys, "argv", command_line)
         sys.argv = [f"seqtrain {name}", *overrides]
         run_job()
-
-
-def _is_setting(argument: str) -> bool:
-    return argument.startswith("~") or ("=" in argument and not argument.startswith("-"))
-
-
-def _as_override(argument: str, sweeping: bool) -> str:
-    """Spare users two parts of Hydra's grammar: `+` before a Trainer argument, and quotes around a path."""
-    key, _, value = argument.partition("=")
-    if key.startswith("trainer."):
-        return f"++{argument}"
-    is_plain_path = key in _PATH_SETTINGS and value not in ("", "null") and not value.startswith(("[", "{", "'", '"'))
-    if is_plain_path and not (sweeping and "," in value):
-        escaped = value.replace('"', '\\"')
-        return f'{key}="{escaped}"'
-    return argument
 
 
 def _resolve(config: Any) -> dict[str, Any]:

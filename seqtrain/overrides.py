@@ -1,0 +1,48 @@
+"""Spares users two parts of Hydra's grammar: `+` before a Trainer argument, and quotes around a path."""
+
+import re
+from collections.abc import Iterator
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+_PATH_SETTING = re.compile(
+    r"\+*(run_dir|checkpoint|input|output|corpus|text_file|data\.(train|val|test)(\.[\w-]+)?|(data|finetune)\.cache_dir)"
+)
+_ALREADY_HYDRA = re.compile(r"""|null|(['"]).*\1""", re.DOTALL)
+_COLLECTION = re.compile(r"\[.*\]|\{.*\}", re.DOTALL)
+_ITEM = r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|(?:\$\{[^}]*\}|[^\[\]{},])+"""
+_TOKEN = re.compile(rf"\s*({_ITEM}|.)", re.DOTALL)
+_NAME = re.compile(r"[^:{}]*:|")
+
+
+def is_setting(argument: str) -> bool:
+    return argument.startswith("~") or ("=" in argument and not argument.startswith("-"))
+
+
+def as_override(argument: str, sweeping: bool) -> str:
+    key, _, value = argument.partition("=")
+    if key.startswith("trainer."):
+        return f"++{argument}"
+    if not value or not _PATH_SETTING.fullmatch(key) or (sweeping and value.startswith("choice(")):
+        return argument
+    has_parts = _COLLECTION.fullmatch(value) or (sweeping and "," in value)
+    return f"{key}={''.join(_quoted_parts(value)) if has_parts else _quoted(value)}"
+
+
+def _quoted(path: str) -> str:
+    return path if _ALREADY_HYDRA.fullmatch(path) else QuotedString(path, Quote.double).with_quotes()
+
+
+def _quoted_parts(value: str) -> Iterator[str]:
+    """A list, named sets or a sweep, bit by bit. A path in those ends at a comma or a bracket."""
+    position, brackets = 0, [""]
+    while match := _TOKEN.match(value, position):
+        token, position = match[1].strip(), match.end()
+        if token in ("[", "{"):
+            brackets.append(token)
+        elif token in ("]", "}"):
+            brackets = brackets[:-1] or [""]
+        yield token if token in ("[", "]", "{", "}", ",") else _quoted(token)
+        if token in ("{", ",") and brackets[-1] == "{" and (name := _NAME.match(value, position)):
+            yield name[0]
+            position = name.end()
