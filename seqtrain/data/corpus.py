@@ -1,7 +1,7 @@
 """Chooses the reader for whatever the user names as speech data, and checks the audio that it lists."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -15,7 +15,6 @@ from seqtrain.data.kaldi import find_recordings, read_kaldi
 from seqtrain.data.librispeech import SUBSETS, read_librispeech
 from seqtrain.data.listing import Entry
 from seqtrain.data.manifest import read_manifest
-from seqtrain.data.skips import UNREADABLE_SHARE, Skips
 from seqtrain.data.sources import Sources, source_names
 from seqtrain.data.speech_table import TABLE_SUFFIXES, read_speech_table
 from seqtrain.data.utterance import Utterance, Utterances
@@ -26,29 +25,36 @@ _BUNDLED = {f"demo:{split}": Path(__file__).parent / "demo" / f"{split}.jsonl" f
 _HEADERS_AT_ONCE = 2000
 
 
-def read_corpus(
-    sources: Sources, *, need_text: bool = True, unreadable_share: float = UNREADABLE_SHARE
-) -> list[Utterance]:
-    """The utterances of any kind of corpus; without `need_text`, of audio files and folders too."""
-    return list(Utterances(read_entries(sources, need_text, unreadable_share)))
+def _refuse(problem: str) -> None:
+    raise InputError(problem)
 
 
-def read_entries(sources: Sources, need_text: bool, unreadable_share: float, workers: int = 0) -> list[Entry]:
-    """Each has its duration and its audio file. So many `workers` read the headers for durations that are not given."""
-    names = source_names(sources)
+def read_corpus(sources: Sources, *, need_text: bool = True, skip: Callable[[str], None] = _refuse) -> list[Utterance]:
+    """The utterances of any kind of corpus; without `need_text`, of audio files and folders too.
+
+    `skip` is told of each one that is left out for a corrupt header.
+    """
+    entries = read_entries(sources, need_text)
+    for entry in entries:
+        if entry.problem:
+            skip(entry.problem)
+    return list(Utterances([entry for entry in entries if not entry.problem]))
+
+
+def read_entries(sources: Sources, need_text: bool, workers: int = 0) -> list[Entry]:
+    """Each has its audio file, and its duration or a problem. So many `workers` read headers for missing durations."""
     entries: list[Entry] = []
-    for name in names:
+    for name in source_names(sources):
         count = len(entries)
         entries += _read_source(_BUNDLED.get(name) or Path(name).expanduser(), need_text)
         if len(entries) == count:
             raise InputError(f"{name}: holds no utterances")
-    files = {entry.audio for entry in entries}
-    if missing := missing_files(files):
+    if missing := missing_files(entry.audio for entry in entries):
         first = next(entry for entry in entries if entry.audio in missing)
         others = f"; {len(missing) - 1:,} more are missing" if len(missing) > 1 else ""
         raise InputError(f"{_place(first)}no audio file at {first.audio}{others}")
-    skips = Skips(names[0] if len(names) == 1 else f"{len(names)} sources", len(files), unreadable_share)
-    return _with_durations(entries, skips, workers)
+    lengths = _read_headers(list({entry.audio: None for entry in entries if entry.duration is None}), workers)
+    return [_with_length(entry, lengths[entry.audio]) if entry.audio in lengths else entry for entry in entries]
 
 
 def _read_source(path: Path, need_text: bool) -> Iterable[Entry]:
@@ -83,22 +89,14 @@ def _place(entry: Entry) -> str:
     return f"{entry.listing}, line {entry.line}: " if entry.listing else ""
 
 
-def _with_durations(entries: list[Entry], skips: Skips, workers: int) -> list[Entry]:
-    lengths = _read_headers(list({entry.audio: None for entry in entries if entry.duration is None}), workers)
-    if not lengths:
-        return entries
-    kept = []
-    for entry in entries:
-        length = lengths.get(entry.audio)
-        if isinstance(length, str):
-            skips.add(entry.audio, _place(entry) + length)
-        elif length is None or entry.duration is not None:
-            kept.append(entry)
-        elif entry.offset > length:
-            raise InputError(f"{_place(entry)}offset {entry.offset} s lies past the end of {entry.audio}")
-        else:
-            kept.append(entry._replace(duration=length - entry.offset))
-    return kept
+def _with_length(entry: Entry, length: float | str) -> Entry:
+    if isinstance(length, str):
+        return entry._replace(duration=0.0, problem=_place(entry) + length)
+    if entry.duration is not None:
+        return entry
+    if entry.offset > length:
+        raise InputError(f"{_place(entry)}offset {entry.offset} s lies past the end of {entry.audio}")
+    return entry._replace(duration=length - entry.offset)
 
 
 def _read_headers(paths: list[str], workers: int) -> dict[str, float | str]:

@@ -18,6 +18,8 @@ class Entry(NamedTuple):
     listing: Path | None
     """The file that names the audio, on `line`."""
     line: int
+    problem: str = ""
+    """Why its audio cannot be read, if the header shows that."""
 
 
 class AudioRoot:

@@ -1,18 +1,22 @@
 """The data of a speech recognition run."""
 
+import itertools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from seqtrain.data.corpus import read_entries
 from seqtrain.data.errors import InputError
 from seqtrain.data.librispeech import download_subset
 from seqtrain.data.listing import Entry
+from seqtrain.data.loader import deliver
 from seqtrain.data.module import DataModule
 from seqtrain.data.sampler import LengthBatchSampler
 from seqtrain.data.sets import named_sets
-from seqtrain.data.skips import UNREADABLE_SHARE
+from seqtrain.data.skips import UNREADABLE_SHARE, Skips
 from seqtrain.data.sources import Sets, Sources, source_names
 from seqtrain.data.speech_dataset import SpeechBatch, SpeechDataset
 from seqtrain.data.tokenizer import Tokenizer
@@ -63,27 +67,28 @@ class SpeechData(DataModule):
                 download_subset(Path(name).expanduser())
             sets = {}
             for name, part in named_sets(sources).items():
-                sets[name] = read_entries(part, True, unreadable_share, workers)
+                sets[name] = read_entries(part, True, workers)
                 if split == "train":
                     sets[name] = _within_limits(sets[name], min_duration, max_duration)
                 else:
                     _check_held_out(sets[name], part)
-            self.utterances[split] = Utterances(self._join(split, sets))
-            durations = self.utterances[split].durations
+            entries = self._join(split, sets)
+            self.utterances[split] = Utterances(entries)
+            durations, readable = self.utterances[split].durations, self._skip_unreadable(split, entries)
             self.samplers[split] = (
                 LengthBatchSampler(
                     durations,
                     batch_seconds,
                     most_items=math.inf if batch_size is None else batch_size,
-                    among=self._epoch_items(durations),
+                    among=self._epoch_items(durations, readable),
                     buckets=buckets,
                     repeat=repeat,
                     seed=seed,
                 )
                 if split == "train"
-                else LengthBatchSampler(durations, batch_seconds)
+                else LengthBatchSampler(durations, batch_seconds, among=readable)
             )
-            log.info("%s: %d utterances, %.1f minutes", split, len(durations), durations.sum() / 60)
+            log.info("%s: %d utterances, %.1f minutes", split, len(readable), durations.sum() / 60)
 
     @property
     def splits(self) -> list[str]:
@@ -113,6 +118,19 @@ class SpeechData(DataModule):
                 cache_seconds=self.cache_seconds,
             )
 
+    def first_batches(self, count: int) -> Iterator[SpeechBatch]:
+        """Whole training batches, without the items that cannot be read."""
+        plans = itertools.islice(self.samplers["train"], count)
+        return filter(None, (self._unpack("train", deliver(self.datasets["train"], plan)) for plan in plans))
+
+    def _skip_unreadable(self, split: str, entries: list[Entry]) -> np.ndarray:
+        """Start the split's count of skips with the corrupt headers, and return the other items."""
+        self._skips[split] = skips = Skips(split, len(entries), self.unreadable_share, self.utterances[split].paths)
+        for index, entry in enumerate(entries):
+            if entry.problem:
+                skips.add(index, entry.problem)
+        return np.delete(np.arange(len(entries)), list(skips))
+
 
 def _check_held_out(entries: list[Entry], sources: Sources) -> None:
     if not any(entry.text for entry in entries):
@@ -120,9 +138,9 @@ def _check_held_out(entries: list[Entry], sources: Sources) -> None:
 
 
 def _within_limits(entries: list[Entry], shortest: float, longest: float) -> list[Entry]:
-    kept = [entry for entry in entries if shortest <= (entry.duration or 0) <= longest]
+    kept = [entry for entry in entries if shortest <= (entry.duration or 0) <= longest or entry.problem]
     limits = f"data.min_duration={shortest} to data.max_duration={longest} seconds"
-    if not kept:
+    if len(kept) < len(entries) and all(entry.problem for entry in kept):
         raise InputError(f"none of the {len(entries)} training utterances lasts from {limits}")
     if len(kept) < len(entries):
         log.warning("train: left out %d of %d utterances, outside %s", len(entries) - len(kept), len(entries), limits)

@@ -38,7 +38,7 @@ class Utterances(Packed[Utterance]):
     def __init__(self, entries: Sequence[Entry]) -> None:
         self.texts = Strings(entry.text for entry in entries)
         self.durations = np.array([entry.duration for entry in entries], np.float64)
-        self._paths = Strings(entry.audio for entry in entries)
+        self.paths = Strings(entry.audio for entry in entries)
         self._offsets = np.array([entry.offset for entry in entries], np.float64)
 
     def __len__(self) -> int:
@@ -46,4 +46,4 @@ class Utterances(Packed[Utterance]):
 
     def _item(self, index: int) -> Utterance:
         duration, offset = float(self.durations[index]), float(self._offsets[index])
-        return Utterance(Path(self._paths[index]), duration, self.texts[index], offset)
+        return Utterance(Path(self.paths[index]), duration, self.texts[index], offset)

@@ -84,7 +84,7 @@ def transcribe_files(recognizer: Recognizer, sources: Sources, options: FileOpti
     if recognizer.n_best is not None and (options.align or options.format == "srt"):
         raise InputError("subtitles and alignments have no N-best list: leave out decoding.n_best")
     failures = _Failures()
-    utterances = read_corpus(sources, need_text=options.align and options.text is None)
+    utterances = read_corpus(sources, need_text=options.align and options.text is None, skip=failures.add)
     if options.text is not None:
         if len(utterances) > 1:
             raise InputError(

@@ -7,6 +7,7 @@ import soundfile
 from seqtrain.data import corpus
 from seqtrain.data.corpus import read_corpus
 from seqtrain.data.errors import InputError
+from seqtrain.data.speech_module import SpeechData
 from seqtrain.data.utterance import Utterance
 
 RAMP = np.arange(16000, dtype=np.float32) / 32768
@@ -127,21 +128,24 @@ def test_one_corrupt_header_is_named_and_skipped_and_many_stop(folder, workers, 
 
     def read(names, share):
         (folder / "m.csv").write_text("".join(f"{name},one\n" for name in names))
-        return [entry.duration for entry in corpus.read_entries(str(folder / "m.csv"), True, share, workers)]
+        data = SpeechData(train=str(folder / "m.csv"), min_duration=0.1, unreadable_share=share, workers=workers)
+        used = sorted(index for plan in data.samplers["train"] for index in plan.indices)
+        assert sorted([*used, *data.skipped("train")]) == list(range(len(names)))
+        return data.utterances["train"].durations[used].tolist()
 
     assert read(names[:5], 0.01) == [1, 0.25, 1]
-    assert len(warnings) == 1
     assert f"m.csv, line 2: {folder}/bad.wav" in warnings[0]
-    with pytest.raises(InputError, match=r"(?s)line 6: .*worse.wav.*2 of 4 .*too many"):
-        read(names, 0.01)
     assert read(names, 0.5) == [1, 0.25, 1]
+    for listed, share, count in [(names, 0.01, "3 of 6"), (names[:3], 0.01, "2 of 3"), (names[:5], 0, "1 of 5")]:
+        with pytest.raises(InputError, match=rf"(?s)m.csv, line .*{count} .*too many"):
+            read(listed, share)
 
 
-def test_transcription_skips_a_corrupt_file_among_others(folder, warnings):
+def test_a_caller_is_told_of_each_corrupt_file(folder):
     soundfile.write(cut := folder / "cut.flac", np.random.default_rng(0).uniform(-1, 1, 30000), 16000)
     cut.write_bytes(cut.read_bytes()[:30000])
-    for sources in (str(folder), [str(cut), str(folder / "a.wav")]):
-        assert [utterance.path.name for utterance in read_corpus(sources, need_text=False)] == ["a.wav"]
-        assert "cut.flac: cannot read the audio" in warnings.pop()
+    problems = []
+    assert [item.path.name for item in read_corpus(str(folder), need_text=False, skip=problems.append)] == ["a.wav"]
+    assert problems == [f"{cut}: cannot read the audio: the file is truncated"]
     with pytest.raises(InputError, match="truncated"):
-        read_corpus(str(cut), need_text=False)
+        read_corpus(str(folder), need_text=False)

@@ -1,15 +1,13 @@
-"""Steps that are not finite, items that cannot be read, and memory that runs out."""
+"""Steps that are not finite, and memory that runs out."""
 
 import json
 
 import pytest
 import torch
 
-from seqtrain.data.errors import UnreadableItem
-from seqtrain.data.speech_dataset import SpeechDataset
 from seqtrain.training.language_task import LanguageTask
 from seqtrain.training.speech_task import SpeechTask
-from tests.e2e.tiny_runs import SCRIPTED, metrics, read, tiny_settings
+from tests.e2e.tiny_runs import SCRIPTED, read, tiny_settings
 
 SPOILERS = {"loss": lambda loss: loss + torch.inf, "gradient": lambda loss: loss + (loss - loss.detach()).sqrt()}
 
@@ -47,28 +45,6 @@ def test_a_run_of_bad_steps_stops_training(command, manifest, tmp_path, monkeypa
     spoil(monkeypatch, SpeechTask, "loss", steps={1, 2, 4, 5, 6})
     with pytest.raises(SystemExit, match="not finite in 3 steps in a row, up to step 7"):
         command("train", *tiny_settings("speech", manifest), "max_skipped_steps=3", f"run_dir={tmp_path}")
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_one_unreadable_item_is_named_and_skipped_and_many_stop(
-    command, manifest, tmp_path, monkeypatch, capsys, workers
-):
-    unreadable, get = {3}, SpeechDataset.__getitem__
-
-    def failing(self, plan):
-        for index in unreadable.intersection(plan.indices):
-            raise UnreadableItem(f"clip {index} is noise", index)
-        return get(self, plan)
-
-    monkeypatch.setattr(SpeechDataset, "__getitem__", failing)
-    settings = [*tiny_settings("speech", manifest), "trainer.max_steps=8", f"data.workers={workers}"]
-    command("train", *settings, f"run_dir={tmp_path / 'one'}")
-    printed = capsys.readouterr().err
-    assert printed.count("train: skipped clip 3 is noise") == printed.count("val: skipped clip 3 is noise") == 1
-    assert metrics(tmp_path / "one")["val/skipped"] == 1
-    unreadable.add(5)
-    with pytest.raises(SystemExit, match="2 of 8 items cannot be read"):
-        command("train", *settings, f"run_dir={tmp_path / 'two'}")
 
 
 def test_memory_runs_out_before_the_first_step(command, manifest, tmp_path, monkeypatch, device):
