@@ -5,11 +5,6 @@ from seqtrain.ops.block_sparse.layout import BLOCK_SIZES
 from tests.ops.comparison import DTYPES
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture(params=BLOCK_SIZES, ids="b{}".format)
 def size(request):
     return request.param

@@ -12,11 +12,6 @@ pytestmark = pytest.mark.cuda
 SIZES = [64, 0] * (MANY_LOOKUPS // 64)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("pooling", POOLINGS, ids=str)
 def test_matches_the_reference(pooling):
     problem("cuda", SIZES, 50_000, 24, pooling, skew=9, spare=5, padding_idx=3).check()

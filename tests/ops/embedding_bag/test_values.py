@@ -15,11 +15,6 @@ EVERY_POOLING = pytest.mark.parametrize("pooling", POOLINGS, ids=lambda p: f"{p[
 SIZES = [3, 0, 0, 17, 1, 64, 0, 150, 2, 0]
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def test_the_reference_by_hand():
     table = torch.tensor([[1.0, 8], [2, 4], [50, 50]])
     input, offsets, weights = torch.tensor([0, 2, 1, 1]), torch.tensor([0, 3, 3]), torch.tensor([2.0, 9, 3, -1])
