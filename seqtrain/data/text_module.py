@@ -16,7 +16,7 @@ from seqtrain.data.sets import consecutive_ranges, named_sets
 from seqtrain.data.sources import Sets
 from seqtrain.data.spans import Span, find_spans, portion, spread_excerpts, total_size
 from seqtrain.data.token_cache import cached_labels
-from seqtrain.data.windows import JoinedWindows, RandomWindows, ScoringWindows, WindowBatch
+from seqtrain.data.windows import JoinedWindows, RandomWindows, ScoringWindows, WindowBatch, fill_batches
 
 log = logging.getLogger(__name__)
 
@@ -99,9 +99,7 @@ class TextData(DataModule):
             if short := [name for name, part in parts.items() if part.length < windows.length]:
                 raise InputError(f"the training set {short[0]} is shorter than the model's context, {context} tokens")
             items = self._epoch_items(lengths)
-            items = np.resize(
-                items, len(items) + -len(items) % max(1, self.batch_tokens // windows.length)
-            )  # one shape
+            items = np.resize(items, fill_batches(len(items), windows.length, self.batch_tokens))
             self.samplers[split] = LengthBatchSampler(
                 lengths, self.batch_tokens, among=items, buckets=1, seed=self.seed
             )

@@ -14,6 +14,12 @@ from seqtrain.data.sampler import BatchPlan
 _MOST_IN_AN_EPOCH = 1 << 20  # the sampler lists an epoch's windows
 
 
+def fill_batches(count: float, length: int, batch_tokens: int) -> int:
+    """A `count` of windows, rounded up to whole batches, which then all have one shape."""
+    rows = max(1, batch_tokens // length)
+    return rows * math.ceil(count / rows)
+
+
 class WindowBatch(NamedTuple):
     labels: Tensor
     """(B, 1 + length): each but the last is an input, and each but the first a target."""
@@ -37,15 +43,11 @@ class Windows(Dataset[WindowBatch]):
 
 
 class RandomWindows(Windows):
-    """Each starts at a random place in its own share of the stream, so that an epoch covers the stream evenly.
-
-    They fill whole batches of `batch_tokens`, which therefore all have one shape.
-    """
+    """Each starts at a random place in its own share of the stream, so that an epoch covers the stream evenly."""
 
     def __init__(self, labels: np.ndarray, context: int, batch_tokens: int) -> None:
         super().__init__(labels, context)
-        rows = max(1, batch_tokens // self.length)
-        self.count = rows * math.ceil(min((len(labels) - 1) / self.length, _MOST_IN_AN_EPOCH) / rows)
+        self.count = fill_batches(min((len(labels) - 1) / self.length, _MOST_IN_AN_EPOCH), self.length, batch_tokens)
 
     def __getitem__(self, plan: BatchPlan) -> WindowBatch:
         choices = self._last_start + 1
