@@ -1,7 +1,9 @@
 """Chooses the reader for whatever the user names as speech data, and checks the audio that it lists."""
 
+import gc
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -25,6 +27,18 @@ _BUNDLED = {f"demo:{split}": Path(__file__).parent / "demo" / f"{split}.jsonl" f
 _HEADERS_AT_ONCE = 2000
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Entries form no cycles, and searching a million of them for some, again and again, takes seconds."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _refuse(problem: str) -> None:
     raise InputError(problem)
 
@@ -41,6 +55,7 @@ def read_corpus(sources: Sources, *, need_text: bool = True, skip: Callable[[str
     return list(Utterances([entry for entry in entries if not entry.problem]))
 
 
+@_without_collection()
 def read_entries(sources: Sources, need_text: bool, workers: int = 0) -> list[Entry]:
     """Each has its audio file, and its duration or a problem. So many `workers` read headers for missing durations."""
     entries: list[Entry] = []

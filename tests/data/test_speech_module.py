@@ -1,7 +1,10 @@
 import json
+import multiprocessing
 import pickle
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -99,6 +102,28 @@ def test_the_index_has_no_python_object_for_each_utterance(tmp_path):
     data = pickle.loads(pickled)
     assert sys.getallocatedblocks() - before < 1000
     assert [utterance.text for utterance in data.utterances["train"][-2:]] == ["4998", "4999"]
+
+
+def test_workers_copy_none_of_the_index_in_any_epoch(tmp_path, monkeypatch):
+    texts = [f"{number} {'a' * 4000}" for number in range(10_000)]
+    data = SpeechData(train=write_manifest(tmp_path / "m.jsonl", texts, duration=0.01), batch_seconds=2, workers=2)
+    data.build_datasets(Tokenizer.train(["one"], "word", 5), 8000)
+    monkeypatch.setattr(Utterance, "read", lambda *_: np.zeros(80, np.float32))
+    monkeypatch.setattr(Tokenizer, "encode", lambda *_: [1])
+
+    def private_bytes():
+        reports = [Path(f"/proc/{pid}/smaps_rollup").read_text().split() for pid in workers]
+        return 1024 * sum(int(words[words.index("Private_Dirty:") + 1]) for words in reports)
+
+    others, loader = multiprocessing.active_children(), data.train_dataloader()
+    for _ in zip(range(6), loader, strict=False):
+        workers = [child.pid for child in multiprocessing.active_children() if child not in others]
+    assert len(workers) == 2
+    before = private_bytes()
+    for epoch in range(2):
+        loader.sampler.set_epoch(epoch)
+        assert sum(len(batch.indices) for batch in loader) == len(texts)
+    assert private_bytes() - before < sum(map(len, texts))  # a list of strings gives twice that
 
 
 def test_a_tokenizer_learned_from_a_sample_spells_every_transcript(tmp_path, monkeypatch):
