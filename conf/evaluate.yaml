@@ -4,6 +4,8 @@ defaults:
   - _self_
 
 checkpoint: ???  # a run directory or a checkpoint file
+model_class: null  # if the model is your own, such as my_package.MyModel
+data_class: null
 run_dir: runs/evaluate  # if it is in use, the results go to a new subfolder
 normalization: null  # speech: none, lower or lower_no_punctuation; the run's own unless given
 plot: null  # the number of a sentence, from 1, whose path of reads and writes to draw

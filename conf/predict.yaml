@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 checkpoint: ???  # a run directory or a checkpoint file
+model_class: null  # if the model is your own, such as my_package.MyModel
 # Speech: an audio file, a folder or a manifest. Translation: a text file; without one, standard input. Or a list.
 # Language: the prompt, or a file that holds it; without one, standard input.
 input: null

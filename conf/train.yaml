@@ -12,6 +12,8 @@ defaults:
 task: speech
 run_dir: runs/${hydra:runtime.choices.experiment}
 checkpoint: null  # with finetune=RECIPE, the run directory or checkpoint to start from
+model_class: null  # your own, such as my_package.MyModel; see docs/extending.md
+data_class: null
 normalization: none  # of speech transcripts when errors are counted; or lower, or lower_no_punctuation
 seed: 0
 threads: null  # of PyTorch on the CPU; null leaves it one a core

@@ -48,7 +48,7 @@ def read_corpus(sources: Sources, *, need_text: bool = True, skip: Callable[[str
 
     `skip` is told of each one that is left out for a corrupt header.
     """
-    entries = read_entries(sources, need_text)
+    entries = read_entries(sources, lambda name: read_source(name, need_text))
     for entry in entries:
         if entry.problem:
             skip(entry.problem)
@@ -56,12 +56,12 @@ def read_corpus(sources: Sources, *, need_text: bool = True, skip: Callable[[str
 
 
 @_without_collection()
-def read_entries(sources: Sources, need_text: bool, workers: int = 0) -> list[Entry]:
+def read_entries(sources: Sources, read: Callable[[str], Iterable[Entry]], workers: int = 0) -> list[Entry]:
     """Each has its audio file, and its duration or a problem. So many `workers` read headers for missing durations."""
     entries: list[Entry] = []
     for name in source_names(sources):
         count = len(entries)
-        entries += _read_source(_BUNDLED.get(name) or Path(name).expanduser(), need_text)
+        entries += read(name)
         if len(entries) == count:
             raise InputError(f"{name}: holds no utterances")
     if missing := missing_files(entry.audio for entry in entries):
@@ -72,7 +72,8 @@ def read_entries(sources: Sources, need_text: bool, workers: int = 0) -> list[En
     return [_with_length(entry, lengths[entry.audio]) if entry.audio in lengths else entry for entry in entries]
 
 
-def _read_source(path: Path, need_text: bool) -> Iterable[Entry]:
+def read_source(name: str, need_text: bool = True) -> Iterable[Entry]:
+    path = _BUNDLED.get(name) or Path(name).expanduser()
     if not path.exists():
         advice = "; add data.download=true to fetch this part of LibriSpeech" if path.name in SUBSETS else ""
         raise InputError(f"{path}: no such file or folder{advice}")
@@ -97,7 +98,7 @@ def _read_source(path: Path, need_text: bool) -> Iterable[Entry]:
 
 
 def _whole(audio: Path) -> Entry:
-    return Entry(str(audio), "", 0.0, None, None, 0)
+    return Entry(str(audio), "")
 
 
 def _place(entry: Entry) -> str:

@@ -12,12 +12,12 @@ from seqtrain.data.errors import InputError
 class Entry(NamedTuple):
     audio: str
     text: str
-    offset: float
-    duration: float | None
+    offset: float = 0.0
+    duration: float | None = None
     """None is the rest of the file."""
-    listing: Path | None
+    listing: Path | None = None
     """The file that names the audio, on `line`."""
-    line: int
+    line: int = 0
     problem: str = ""
     """Why its audio cannot be read, if the header shows that."""
 

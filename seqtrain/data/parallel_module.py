@@ -79,12 +79,16 @@ class ParallelData(DataModule):
         named = {"train": train, "val": val, "test": test}
         self._sizes: dict[str, list[tuple[str, int]]] = {split: [] for split in named}
         self.pairs = {
-            split: Pairs(self._join(split, {name: self._read(split, part) for name, part in named_sets(sets).items()}))
+            split: Pairs(self._join(split, {name: self._pool(split, part) for name, part in named_sets(sets).items()}))
             for split, sets in named.items()
             if sets
         }
         for split, pairs in self.pairs.items():
             log.info("%s: %d sentence pairs", split, len(pairs))
+
+    def read(self, source: str) -> list[Pair]:
+        """The pairs of one name in a split's setting. A subclass may read another format."""
+        return read_pairs(source, self.source, self.target)
 
     @property
     def splits(self) -> list[str]:
@@ -115,10 +119,10 @@ class ParallelData(DataModule):
             else:
                 self.samplers[split] = LengthBatchSampler(dataset.widths, self.batch_tokens)
 
-    def _read(self, split: str, sources: Sources) -> list[Pair]:
+    def _pool(self, split: str, sources: Sources) -> list[Pair]:
         pairs = []
         for name in source_names(sources):
-            found = read_pairs(name, self.source, self.target)
+            found = self.read(name)
             self._sizes[split].append((name, len(found)))
             pairs += found
         if not any(all(pair) for pair in pairs):

@@ -3,12 +3,12 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from seqtrain.data.corpus import read_entries
+from seqtrain.data.corpus import read_entries, read_source
 from seqtrain.data.errors import InputError
 from seqtrain.data.librispeech import download_subset
 from seqtrain.data.listing import Entry
@@ -67,7 +67,7 @@ class SpeechData(DataModule):
                 download_subset(Path(name).expanduser())
             sets = {}
             for name, part in named_sets(sources).items():
-                sets[name] = read_entries(part, True, workers)
+                sets[name] = read_entries(part, self.read, workers)
                 if split == "train":
                     sets[name] = _within_limits(sets[name], min_duration, max_duration)
                 else:
@@ -89,6 +89,10 @@ class SpeechData(DataModule):
                 else LengthBatchSampler(durations, batch_seconds, among=readable)
             )
             log.info("%s: %d utterances, %.1f minutes", split, len(readable), durations.sum() / 60)
+
+    def read(self, source: str) -> Iterable[Entry]:
+        """What one name in a split's setting lists. A subclass may read another format."""
+        return read_source(source)
 
     @property
     def splits(self) -> list[str]:

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from pathlib import Path
+from typing import TypeGuard
 
 from torch import nn
 
@@ -10,7 +11,7 @@ from seqtrain.data.errors import InputError
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.models.transducer import Transducer
 from seqtrain.training.checkpoint import Checkpoint
-from seqtrain.training.loading import restore
+from seqtrain.training.loading import is_built_in, model_class_of, restore
 from seqtrain.training.pretrained.folder import write_folder
 from seqtrain.training.pretrained.parakeet import write_parakeet
 from seqtrain.training.pretrained.parakeet_config import fits_parakeet
@@ -25,13 +26,14 @@ _MOST_LABELS_PER_FRAME = 10  # as in our own greedy search
 
 def export(config: Settings) -> None:
     options = {name: config[name] for name in ("onnx", "labels_per_frame", "chunk_ms")}
-    export_model(config["checkpoint"], config["output"], **options)
+    export_model(config["checkpoint"], config["output"], model_class=model_class_of(config), **options)
 
 
 def export_model(
     source: str | Path,
     output: str | Path,
     *,
+    model_class: type[nn.Module] | None = None,
     onnx: bool | None = None,
     labels_per_frame: int = _MOST_LABELS_PER_FRAME,
     chunk_ms: int | None = None,
@@ -50,7 +52,7 @@ def export_model(
         )
     destination = _vacant_folder(output)
     saved = Checkpoint.read(source)
-    model, tokenizer = restore(saved)
+    model, tokenizer = restore(saved, model_class)
     settings = saved.config["model"]
     with_onnx = _wants_onnx(onnx, model, settings)
     if chunk_ms is not None and not with_onnx:
@@ -61,7 +63,7 @@ def export_model(
     with tempfile.TemporaryDirectory(dir=destination.parent, suffix=".part") as scratch:
         folder, readers = Path(scratch, destination.name), ["seqtrain"]
         folder.mkdir()
-        if isinstance(model, Transducer) and isinstance(tokenizer, Tokenizer) and fits_parakeet(settings, model):
+        if _is_transducer(model, settings) and isinstance(tokenizer, Tokenizer) and fits_parakeet(settings, model):
             write_parakeet(folder, settings, model, tokenizer)
             readers.append("transformers (as a Parakeet model)")
         else:
@@ -84,10 +86,15 @@ def _vacant_folder(output: str | Path) -> Path:
     return path
 
 
+def _is_transducer(model: nn.Module, settings: Settings) -> TypeGuard[Transducer]:
+    """Other formats are written from the built-in parts, and would miss what a subclass changes."""
+    return isinstance(model, Transducer) and is_built_in(settings)
+
+
 def _wants_onnx(onnx: bool | None, model: nn.Module, settings: Settings) -> bool:
     if onnx is False:
         return False
-    if not isinstance(model, Transducer):
+    if not _is_transducer(model, settings):
         if onnx:
             raise InputError(f"only a transducer can be written as ONNX, and this is a {settings['architecture']}")
         return False

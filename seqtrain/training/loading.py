@@ -17,7 +17,7 @@ from seqtrain.models.sparse_transformer import SparseTransformer
 from seqtrain.models.transducer import Transducer
 from seqtrain.models.translator import MonotonicTransformer
 from seqtrain.training.checkpoint import Checkpoint
-from seqtrain.training.settings import Settings, applying, construct
+from seqtrain.training.settings import Settings, applying, construct, own_class
 
 # A checkpoint only ever names a key of these tables: nothing is imported on its word.
 _ARCHITECTURES: dict[str, type[nn.Module]] = {
@@ -65,6 +65,14 @@ def load(
     return construct("decoding", _FRONT_ENDS[checkpoint.config["task"]], settings, model.eval(), tokenizer)
 
 
+def is_built_in(model: Settings) -> bool:
+    return model["architecture"] in _ARCHITECTURES
+
+
+def model_class_of(command: Settings) -> type[nn.Module] | None:
+    return own_class(command, "model_class", nn.Module)
+
+
 def tokenizer_of(checkpoint: Checkpoint) -> AnyTokenizer:
     try:
         tokenizer = restore_tokenizer(checkpoint.tokenizer)
@@ -93,6 +101,6 @@ def build_model(settings: Settings, vocab_size: int, model_class: type[nn.Module
     if model_class is None:
         raise InputError(
             f"the architecture {architecture!r} is not built in ({', '.join(_ARCHITECTURES)}); "
-            "open such a checkpoint with seqtrain.load(source, model_class=...)"
+            "name its class with model_class=..., in the command or in seqtrain.load"
         )
     return construct("model", model_class, arguments, vocab_size)

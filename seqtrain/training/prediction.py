@@ -19,7 +19,7 @@ from seqtrain.decoding.recognizer import Recognizer
 from seqtrain.decoding.translator import Translator
 from seqtrain.training.file_transcription import FileOptions, transcribe_files
 from seqtrain.training.live_transcription import transcribe_standard_input
-from seqtrain.training.loading import load
+from seqtrain.training.loading import load, model_class_of
 from seqtrain.training.settings import Settings, applying, given
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,8 @@ T = TypeVar("T")
 
 def predict(config: Settings) -> None:
     options = FileOptions.of(config)  # before a large model is loaded
-    front_end = load(config["checkpoint"], device=config["device"], **given(config["decoding"]))
+    decoding = given(config["decoding"])
+    front_end = load(config["checkpoint"], device=config["device"], model_class=model_class_of(config), **decoding)
     if isinstance(front_end, Recognizer) and config["input"] not in (None, "-"):
         transcribe_files(front_end, config["input"], options)
     elif options.has_times:

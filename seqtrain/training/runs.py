@@ -18,7 +18,7 @@ from seqtrain.training.cluster import ranks
 from seqtrain.training.cluster.launch import all_ranks
 from seqtrain.training.cluster.signals import StopSignals
 from seqtrain.training.finetuning.inheritance import inherit
-from seqtrain.training.loading import restore, tokenizer_of
+from seqtrain.training.loading import model_class_of, restore, tokenizer_of
 from seqtrain.training.run_directory import RunDirectory, first_unused
 from seqtrain.training.settings import Settings, applying, construct, given
 from seqtrain.training.skipped_steps import SkippedSteps
@@ -36,6 +36,8 @@ def train(config: Settings) -> None:
     source = _source(config)
     if source:
         config = inherit(config, source.config, task_class_of(source.config).inherited_data)
+    if config["model_class"]:  # or a subclass's weights would open as the built-in model, and mean something else
+        config = config | {"model": config["model"] | {"architecture": config["model_class"]}}
     run, signals = RunDirectory(Path(config["run_dir"])), StopSignals()
     callbacks = _callbacks(config, run, signals)
     trainer = build_trainer(config["trainer"], config.get("logger"), callbacks, config["distributed_backend"])
@@ -74,9 +76,9 @@ def evaluate(config: Settings) -> None:
     task_class = task_class_of(settings)
     trainer = build_trainer(config["trainer"], backend=config["distributed_backend"])
     with all_ranks(trainer, config["run_dir"]):
-        model, tokenizer = restore(saved)
+        model, tokenizer = restore(saved, model_class_of(config))
         inherited = given({name: saved.config["data"].get(name) for name in task_class.inherited_data})
-        data = read_data(task_class, inherited | given(config["data"]), needed="test")
+        data = read_data(task_class, config, inherited | given(config["data"]), needed="test")
         decoding = saved.config.get("decoding", {}) | given(config["decoding"])
         task = task_class(model, tokenizer, data, settings | {"decoding": decoding})
         plot = None if config["plot"] is None else task.plotter("test", config["plot"])

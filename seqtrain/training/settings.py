@@ -1,6 +1,7 @@
 """A run's resolved configuration, as plain data."""
 
 import inspect
+import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -50,3 +51,16 @@ def construct(section: str, constructor: Callable[..., T], settings: Settings, *
             if declared is float and not isinstance(value, int | float):
                 raise InputError(f"{section}.{name} must be a number, not {value!r}")
         return constructor(*arguments, **settings)
+
+
+def own_class(command: Settings, key: str, base: type[T]) -> type[T] | None:
+    """Import the subclass of `base` that `key` names, if any. Never pass the settings that a checkpoint holds."""
+    if (name := command.get(key)) is None:
+        return None
+    try:
+        found = pkgutil.resolve_name(str(name))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"cannot import {key}={name}: {error}. Is its package installed, or on PYTHONPATH?") from error
+    if not isinstance(found, type) or not issubclass(found, base):
+        raise InputError(f"{key}={name} must be a subclass of {base.__module__}.{base.__name__}")
+    return found

@@ -9,8 +9,8 @@ from seqtrain.training.checkpoint import Checkpoint
 from seqtrain.training.cluster import ranks
 from seqtrain.training.finetuning.start import finetuning_task, finetuning_tokenizer
 from seqtrain.training.language_task import LanguageTask
-from seqtrain.training.loading import build_model
-from seqtrain.training.settings import Settings, applying, construct
+from seqtrain.training.loading import build_model, model_class_of
+from seqtrain.training.settings import Settings, applying, construct, own_class
 from seqtrain.training.speech_task import SpeechTask
 from seqtrain.training.task import Task
 from seqtrain.training.translation_task import TranslationTask
@@ -29,8 +29,9 @@ def task_class_of(config: Settings) -> type[Task]:
     return _TASKS[config["task"]]
 
 
-def read_data(task_class: type[Task], settings: Settings, needed: str) -> DataModule:
-    data = ranks.once(lambda: construct("data", task_class.data_class, settings))
+def read_data(task_class: type[Task], command: Settings, settings: Settings, needed: str) -> DataModule:
+    data_class = own_class(command, "data_class", task_class.data_class) or task_class.data_class
+    data = ranks.once(lambda: construct("data", data_class, settings))
     if needed not in data.splits:
         raise InputError(f"data.{needed} is empty: name the data with data.{needed}=...")
     return data
@@ -38,12 +39,12 @@ def read_data(task_class: type[Task], settings: Settings, needed: str) -> DataMo
 
 def new_task(config: Settings, source: Checkpoint | None = None, tokenizer: AnyTokenizer | None = None) -> Task:
     """Read the data, and go on from `source` or else from random weights. A resumed run brings its `tokenizer`."""
-    task_class = task_class_of(config)
+    task_class, model_class = task_class_of(config), model_class_of(config)
     with applying("seed"):
         seed_everything(int(config["seed"]), verbose=False)
-    data = read_data(task_class, config["data"], needed="train")
+    data = read_data(task_class, config, config["data"], needed="train")
     if source:
         tokenizer = tokenizer or ranks.once(lambda: finetuning_tokenizer(task_class, source, data, config))
         return finetuning_task(task_class, source, tokenizer, data, config)
     tokenizer = tokenizer or ranks.once(lambda: task_class.learn_tokenizer(data, config["tokenizer"]))
-    return task_class(build_model(config["model"], len(tokenizer)), tokenizer, data, config)
+    return task_class(build_model(config["model"], len(tokenizer), model_class), tokenizer, data, config)

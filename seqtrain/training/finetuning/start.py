@@ -19,7 +19,7 @@ from seqtrain.training.finetuning.patterns import outline, select
 from seqtrain.training.finetuning.pruning import Pruning
 from seqtrain.training.finetuning.transfer import load_weights
 from seqtrain.training.finetuning.vocabulary import carry_rows, check_spelling
-from seqtrain.training.loading import build_model, restore, tokenizer_of
+from seqtrain.training.loading import build_model, is_built_in, model_class_of, restore, tokenizer_of
 from seqtrain.training.settings import Settings, construct, given
 from seqtrain.training.task import Task
 
@@ -30,12 +30,12 @@ def finetuning_task(
     task_class: type[Task], saved: Checkpoint, tokenizer: AnyTokenizer, data: DataModule, config: Settings
 ) -> Task:
     """`config` has been through `inherit`, and `tokenizer` is from `finetuning_tokenizer`."""
-    recipe = config["finetune"]
-    source, old_tokenizer = restore(saved)
+    recipe, model_class = config["finetune"], model_class_of(config)
+    source, old_tokenizer = restore(saved, None if is_built_in(saved.config["model"]) else model_class)
     model = source
     is_kept = recipe["vocabulary"] == "keep"
     if not is_kept or config["model"] != saved.config["model"] or recipe["replace"]:
-        model = build_model(config["model"], len(tokenizer))
+        model = build_model(config["model"], len(tokenizer), model_class)
     weights = source.state_dict() | causal_kernels(source, model)
     resized = {} if is_kept else carry_rows(weights, model.state_dict(), old_tokenizer, tokenizer)
     new, left_out = load_weights(model.train(), weights | resized, recipe["replace"])
