@@ -9,6 +9,7 @@ import pytest
     "page",
     [
         "README.md",
+        "docs/extending.md",
         "docs/language-modelling.md",
         "docs/sparse-transformer.md",
         "docs/transducer-loss.md",

@@ -2,7 +2,6 @@
 
 import json
 import math
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -90,5 +89,5 @@ class LanguageTask(Task):
         length = min(_SAMPLE_TOKENS, self._generator.sampling.max_tokens)
         sample = self._generator.generate(max_tokens=length, seed=self.config["seed"])
         printable = "".join(character for character in sample if character.isprintable() or character in "\n\t")
-        command = shlex.join(["seqtrain", "predict", f"checkpoint={run_dir}", "input=The first"])
+        command = self.predict_command(run_dir, "input=The first")
         return f"A sample:\n\n{printable}\n\nTry next:\n  {command}"

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shlex
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -118,7 +117,7 @@ class SpeechTask(Task):
     def describe_results(self, split: str, run_dir: Path) -> str:
         examples = spread_examples(self._results(split))
         source = source_names(self.config["data"][split])[0]
-        command = shlex.join(["seqtrain", "predict", f"checkpoint={run_dir}", f"input={source}"])
+        command = self.predict_command(run_dir, f"input={source}")
         lines = [f"  said:  {utterance.text}\n  heard: {heard.text}\n" for utterance, heard in examples]
         return "\n".join([f"Some {split} transcripts:\n", *lines, f"Try next:\n  {command}"])
 

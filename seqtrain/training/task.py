@@ -1,5 +1,6 @@
 """The scoring side of the training loop that every task shares."""
 
+import shlex
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -69,6 +70,10 @@ class Task(Learner):
     @abstractmethod
     def describe_results(self, split: str, run_dir: Path) -> str:
         """A few examples for the user, and the command to try next."""
+
+    def predict_command(self, run_dir: Path, *settings: str) -> str:
+        own = [f"model_class={self.config['model_class']}"] if self.config["model_class"] else []
+        return shlex.join(["seqtrain", "predict", f"checkpoint={run_dir}", *own, *settings])
 
     def plotter(self, split: str, number: int) -> Callable[[Path], Path]:
         """A function that, once the split is scored, draws one item's result in a folder and returns the file."""

@@ -93,8 +93,7 @@ class TranslationTask(Task):
     def describe_results(self, split: str, run_dir: Path) -> str:
         examples = spread_examples(self._results(split))
         lines = [f"  read:  {pair.source}\n  wrote: {translation.text}\n" for pair, translation in examples]
-        command = shlex.join(["seqtrain", "predict", f"checkpoint={run_dir}"])
-        advice = f"Try next:\n  echo {shlex.quote(examples[0][0].source)} | {command}"
+        advice = f"Try next:\n  echo {shlex.quote(examples[0][0].source)} | {self.predict_command(run_dir)}"
         return "\n".join([f"Some {split} translations:\n", *lines, advice])
 
     def plotter(self, split: str, number: int) -> Callable[[Path], Path]:
