@@ -7,7 +7,6 @@ from typing import NamedTuple
 from seqtrain.data.errors import InputError
 from seqtrain.data.files import find_file, format_suffix
 from seqtrain.data.number_sentences import SPLITS, demo_pairs
-from seqtrain.data.sources import Sources, source_names
 from seqtrain.data.strings import Packed, Strings
 from seqtrain.data.tab_separated import is_quoted, split_fields, unquoted
 from seqtrain.data.text import canonical_text, line_error, numbered_lines, read_lines
@@ -29,21 +28,18 @@ class Pairs(Packed[Pair]):
         return Pair(self.sentences[2 * index], self.sentences[2 * index + 1])
 
 
-def read_pairs(names: Sources, source: str | None, target: str | None) -> list[Pair]:
-    """Each name is a TSV file, or a prefix that the language codes `source` and `target` complete."""
-    pairs = []
-    for name in source_names(names):
-        path = Path(name).expanduser()
-        if name.startswith("demo:") and name.removeprefix("demo:") in SPLITS:
-            found = demo_pairs(name.removeprefix("demo:"))
-        elif format_suffix(path) == ".tsv":
-            found = _read_table(path)
-        else:
-            found = _read_files(path, source, target)
-        if not found:
-            raise InputError(f"{name}: holds no sentences")
-        pairs += [Pair(*map(canonical_text, pair)) for pair in found]
-    return pairs
+def read_pairs(name: str, source: str | None, target: str | None) -> list[Pair]:
+    """`name` is a TSV file, or a prefix that the language codes `source` and `target` complete."""
+    path = Path(name).expanduser()
+    if name.startswith("demo:") and name.removeprefix("demo:") in SPLITS:
+        found = demo_pairs(name.removeprefix("demo:"))
+    elif format_suffix(path) == ".tsv":
+        found = _read_table(path)
+    else:
+        found = _read_files(path, source, target)
+    if not found:
+        raise InputError(f"{name}: holds no sentences")
+    return [Pair(*map(canonical_text, pair)) for pair in found]
 
 
 def _read_table(path: Path) -> list[tuple[str, str]]:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from seqtrain.data.audio import resample
+from seqtrain.data.resampling import resample
 
 _FILTER_REACH = 7  # periods of the lower rate, on either side: `resample` keeps 6 zero crossings of its sinc
 

@@ -10,9 +10,10 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from seqtrain.data.audio import audio_duration, pad_audio, resample
+from seqtrain.data.audio import audio_duration, pad_audio
 from seqtrain.data.clip_cache import ClipCache
 from seqtrain.data.errors import InputError, UnreadableItem
+from seqtrain.data.resampling import resample
 from seqtrain.data.sampler import BatchPlan
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.utterance import Utterance, Utterances

@@ -1,9 +1,8 @@
 """The data of a speech recognition run."""
 
-import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,6 @@ from seqtrain.data.corpus import read_entries, read_source
 from seqtrain.data.errors import InputError
 from seqtrain.data.librispeech import download_subset
 from seqtrain.data.listing import Entry
-from seqtrain.data.loader import deliver
 from seqtrain.data.module import DataModule
 from seqtrain.data.sampler import LengthBatchSampler
 from seqtrain.data.sets import named_sets
@@ -121,11 +119,6 @@ class SpeechData(DataModule):
                 pad_labels=self.pad_labels,
                 cache_seconds=self.cache_seconds,
             )
-
-    def first_batches(self, count: int) -> Iterator[SpeechBatch]:
-        """Whole training batches, without the items that cannot be read."""
-        plans = itertools.islice(self.samplers["train"], count)
-        return filter(None, (self._unpack("train", deliver(self.datasets["train"], plan)) for plan in plans))
 
     def _skip_unreadable(self, split: str, entries: list[Entry]) -> np.ndarray:
         """Start the split's count of skips with the corrupt headers, and return the other items."""

@@ -1,9 +1,7 @@
 """Text files and the one form that text takes inside the program."""
 
-import itertools
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
@@ -20,25 +18,18 @@ def line_error(path: Path, number: int, problem: object) -> InputError:
     return InputError(f"{path}, line {number}: {problem}")
 
 
-def decoded_lines(path: Path) -> Iterator[str]:
-    """Every line of a UTF-8 file, which may be gzipped. Only a line feed ends one."""
+def read_lines(path: Path) -> Iterator[str]:
+    """Every line of a UTF-8 file, which may be gzipped. Only a line feed ends one, so a stray CR shifts none."""
     with open_unpacked(path) as file:
         for number, raw in enumerate(file, start=1):
             try:
-                line = raw.decode()
+                line = raw.decode().removeprefix("\ufeff")  # on any line, since files get concatenated
             except UnicodeDecodeError as error:
                 raise line_error(path, number, NOT_UTF8) from error
-            if line := line.removeprefix("\ufeff"):  # on any line, since files get concatenated
+            if number == 1 and not line.endswith("\n") and "\r" in line.strip():
+                raise InputError(f"{path}: its lines end in a carriage return alone; save it with line feeds")
+            if line:
                 yield line
-
-
-def read_lines(path: Path) -> Iterator[str]:
-    """`decoded_lines` for a file that is about its lines, so that a stray control character shifts none."""
-    lines = decoded_lines(path)
-    first = next(lines, "")
-    if not first.endswith("\n") and "\r" in first.strip():
-        raise InputError(f"{path}: its lines end in a carriage return alone; save it with line feeds")
-    yield from itertools.chain([first] if first else [], lines)
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -49,7 +40,7 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 def arriving_words(stream: TextIO) -> Iterator[str]:
     """Each word as soon as white space follows it, and an empty string at the end of each line."""
     word, in_line = "", False
-    with decoding("the input"):
+    try:
         while character := stream.read(1) or "\n" * in_line:
             in_line = character != "\n"
             if not character.isspace():
@@ -60,6 +51,8 @@ def arriving_words(stream: TextIO) -> Iterator[str]:
             if not in_line:
                 yield ""
             word = ""
+    except UnicodeDecodeError as error:
+        raise InputError(f"the input: {NOT_UTF8}") from error
 
 
 def canonical_text(text: str) -> str:
@@ -67,12 +60,3 @@ def canonical_text(text: str) -> str:
     if text.isascii() and text.isprintable() and "  " not in text:  # which saves seconds on a large corpus
         return text.strip()
     return " ".join(unicodedata.normalize("NFC", text).replace("\0", " ").replace(WORD_MARK, " ").split())
-
-
-@contextmanager
-def decoding(name: str) -> Iterator[None]:
-    """Report a failure to decode as a mistake in `name`."""
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        raise InputError(f"{name}: {NOT_UTF8}") from error

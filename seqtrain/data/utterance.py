@@ -21,8 +21,8 @@ class Utterance:
     offset: float = 0.0
 
     @classmethod
-    def from_file(cls, path: Path, text: str = "") -> "Utterance":
-        return cls(path, audio_duration(path), text)
+    def from_file(cls, path: Path) -> "Utterance":
+        return cls(path, audio_duration(path))
 
     @property
     def name(self) -> str:

@@ -4,8 +4,9 @@ import soundfile
 import torch
 import torchaudio
 
-from seqtrain.data.audio import audio_duration, read_audio, resample
+from seqtrain.data.audio import audio_duration, read_audio
 from seqtrain.data.errors import InputError
+from seqtrain.data.resampling import resample
 
 FORMATS = {"wav": {}, "flac": {}, "mp3": {}, "ogg": {}, "opus": {"format": "OGG", "subtype": "OPUS"}}
 

@@ -59,7 +59,11 @@ def test_a_pair_is_named_by_its_file(tmp_path):
 def test_tables_and_prefixes_can_be_mixed(tmp_path):
     (tmp_path / "a.TSV").write_bytes('\ufeffGrüß dich\tSay "hello"\r\n\r\neins zwei\tone two'.encode())
     names = [str(tmp_path / "a.TSV"), write_pair(tmp_path, "drei", "three")]
-    assert read_pairs(names, "de", "en") == [PAIRS[0], PAIRS[2], ("drei", "three")]
+    assert list(ParallelData(train=names, source="de", target="en").pairs["train"]) == [
+        PAIRS[0],
+        PAIRS[2],
+        ("drei", "three"),
+    ]
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL, None])

@@ -4,8 +4,8 @@ import random
 import numpy as np
 import pytest
 
-from seqtrain.data.audio import resample
 from seqtrain.data.errors import InputError
+from seqtrain.data.resampling import resample
 from seqtrain.data.resampling_stream import ResamplingStream
 from seqtrain.data.samples import arriving_samples
 from tests.models.tiny import random_pieces
