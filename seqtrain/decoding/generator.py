@@ -31,7 +31,7 @@ class Generator:
         pieces = self._pieces(known, as_bytes(prompt)[len(known) :], sampling)
         return filter(None, map(decoder.decode, pieces))
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _pieces(self, known: bytes, lead: bytes, sampling: Sampling) -> Iterator[bytes]:
         """What follows `known` and `lead`, with which the first piece must begin."""
         prompt = [self.tokenizer.boundary, *self.tokenizer.encode(known).tolist()]

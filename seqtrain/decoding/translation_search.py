@@ -27,6 +27,7 @@ class GreedySearch:
         self.pieces: list[list[Piece]] = [[] for _ in range(batch_size)]
         self._unfinished = list(self.pieces)
 
+    @torch.inference_mode()
     def advance(self, source: Source) -> None:
         """Only a batch of one may lack its end label, and be advanced again with more of its source."""
         end = self._model.end
@@ -52,6 +53,7 @@ class GreedySearch:
                 source, self._written = _rows((source, self._written), labels.new_tensor(list(going_on)))
 
 
+@torch.inference_mode()
 def beam_search(model: MonotonicTransformer, source: Source, size: int, length_penalty: float) -> list[list[Piece]]:
     """Ranks by log-probability / length ** `length_penalty`. Finished hypotheses keep their place in the beam."""
     batch, device = len(source.labels), source.labels.device
@@ -86,4 +88,4 @@ def _allowed(scores: Tensor, length: int, reach: Tensor) -> Tensor:
 
 
 def _rows(state: State, rows: Tensor) -> State:
-    return tree_map_only(Tensor, lambda tensor: tensor[rows], state)
+    return tree_map_only(Tensor, lambda tensor: tensor.index_select(0, rows), state)
