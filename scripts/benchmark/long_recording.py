@@ -89,7 +89,9 @@ def main() -> None:
     references = [_normalize(utterance.text).split() for utterance in utterances]
     transcripts = [_normalize(text).split() for text in recognizer.transcribe(clips)]
 
-    headings = "Minutes | One by one | As one file | Joins | Overlapping | D and I near a join | Processor time | Peak memory"
+    headings = (
+        "Minutes | One by one | As one file | Joins | Overlapping | D and I near a join | Processor time | Peak memory"
+    )
     print(f"| {headings} |\n{'|---' * 8}|")
     for minutes in arguments.minutes:
         with tempfile.TemporaryDirectory() as folder:

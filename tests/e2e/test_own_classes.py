@@ -53,7 +53,7 @@ def test_the_documented_model_and_data_train_and_predict(command, documented_com
     assert "train/energy" in next(Path("runs/quiet/csv").rglob("metrics.csv")).read_text()
     command(*predict)
     heard = json.loads(Path("runs/quiet/val_transcripts.jsonl").read_text().splitlines()[0])["pred_text"]
-    assert capsys.readouterr().out.strip() == heard
+    assert capsys.readouterr().out == f"first.wav\t{heard}\n"
     with pytest.raises(InputError, match="model_class"):
         seqtrain.load("runs/quiet")
 

@@ -150,7 +150,7 @@ def test_a_sweep_on_two_devices_is_refused_with_a_command_that_works(manifest, t
     result = run(*command)
     assert result.returncode == 0, result.stderr
     assert "2 ranks share" in result.stderr
-    assert result.stdout.count("val/wer") == 1
+    assert result.stdout.count("val/wer ") == 1
     assert (read(tmp_path / "0")["step"], read(tmp_path / "0")["config"]["seed"]) == (4, 4)
 
 

@@ -76,7 +76,7 @@ def test_a_run_stopped_after_every_step_ends_as_an_uninterrupted_one(command, ma
         ("speech", ["finetune=domain", "finetune.freeze=[encoder]", "finetune.unfreeze_after=3"]),
         pytest.param(
             "language",
-            ["finetune=prune", "finetune.prune.block_size=16", "finetune.prune.every_n_steps=1"],
+            ["finetune=prune", "finetune.prune={density:0.125,block_size:16,every_n_steps:1}"],
             marks=pytest.mark.slow,
         ),
     ],
