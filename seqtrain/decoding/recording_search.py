@@ -149,4 +149,4 @@ def _noting(failures: Failures | None, recording: Recording) -> Iterator[None]:
 
 
 def _delayed(path: list[Emission], frames: int) -> list[Emission]:
-    return [Emission(label, frame + frames, *rest) for label, frame, *rest in path] if frames else path
+    return [emission._replace(frame=emission.frame + frames) for emission in path] if frames else path

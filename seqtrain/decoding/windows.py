@@ -111,8 +111,8 @@ class Windows:
 def _widest_pause(left: list[Emission], right: list[Emission], overlap: Span) -> float:
     """In the middle half of the overlap; or, if only one window hears anything there, so as to keep that."""
     quarters = [overlap.start + (overlap.stop - overlap.start) * quarter / 4 for quarter in range(5)]
-    hear = tuple(_index(path, quarters[1]) < _index(path, quarters[3]) for path in (left, right))
-    low, high = {(True, False): quarters[3:], (False, True): quarters[:2]}.get(hear, quarters[1::2])
+    left_hears, right_hears = (_index(path, quarters[1]) < _index(path, quarters[3]) for path in (left, right))
+    low, high = quarters[1::2] if left_hears == right_hears else quarters[3:] if left_hears else quarters[:2]
     frames = [emission.frame for path in (left, right) for emission in path[_index(path, low) : _index(path, high)]]
     return sum(max(itertools.pairwise([low, *sorted(frames), high]), key=lambda gap: gap[1] - gap[0])) / 2
 

@@ -23,4 +23,4 @@ def sweep_job_command(run_dir: str) -> str | None:
     settings = [setting for setting in hydra.overrides.task if not setting.startswith("run_dir=")]
     folders = [source.path for source in hydra.runtime.config_sources if source.provider == "command-line"]
     flags = [f"--config-dir={folder}" for folder in folders]
-    return shlex.join(["seqtrain", hydra.job.config_name, *settings, f"run_dir={run_dir}", *flags])
+    return shlex.join(["seqtrain", str(hydra.job.config_name), *settings, f"run_dir={run_dir}", *flags])

@@ -53,7 +53,8 @@ def build_trainer(
         }
         trainer = Trainer(**arguments)
         if isinstance(trainer.strategy, DDPStrategy):  # only Lightning knows what `devices: auto` comes to
-            trainer = Trainer(**arguments | {"strategy": DataParallel(process_group_backend=backend)})
+            arguments["strategy"] = DataParallel(process_group_backend=backend)
+            trainer = Trainer(**arguments)
     if not trainer.precision.endswith(("-mixed", "32-true")):
         raise InputError(f"trainer.precision must be bf16-mixed, 16-mixed or 32-true, not {trainer.precision}")
     EpochLoop.install(trainer)

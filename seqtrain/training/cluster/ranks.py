@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import distributed
@@ -16,7 +16,7 @@ _group: ProcessGroup | None = None
 
 def patient_group() -> ProcessGroup:
     """The first rank may take hours over a corpus, and a dead rank is noticed without a time limit."""
-    return distributed.new_group(backend="gloo", timeout=timedelta(days=365))
+    return cast(ProcessGroup, distributed.new_group(backend="gloo", timeout=timedelta(days=365)))
 
 
 @contextmanager
