@@ -44,6 +44,7 @@ class StepGradient:
             parameter: self._buffer.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride(), at)
             for parameter, at in zip(dense, starts, strict=True)
         }
+        model.zero_grad()  # some may still be views of an earlier buffer
         self.clear()
 
     @property
@@ -55,7 +56,7 @@ class StepGradient:
         self._buffer.zero_()
         for table in self._tables:
             table.grad = None
-        if next(iter(self._views), self._buffer).grad is None:
+        if next(iter(self._views), self._buffer).grad is None:  # `zero_grad` has dropped them all
             for parameter, view in self._views.items():
                 parameter.grad = view
 

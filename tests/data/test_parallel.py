@@ -96,7 +96,7 @@ def test_mistakes_name_the_file_and_line(tmp_path):
         (tmp_path / "empty.tsv", (None, None), "holds no sentences"),
     ]:
         with pytest.raises(InputError, match=message):
-            read_pairs(name, *languages)
+            read_pairs(str(name), *languages)
 
 
 def test_multi30k_stays_aligned_past_its_tab(test_data):

@@ -152,12 +152,12 @@ def test_unfreezing_adapters_and_pruning_work_together(language, dense, variant,
     recipe += ["finetune.freeze=[embedding,blocks.0]", "finetune.unfreeze_after=4", "finetune.lora.layers=[*.query]"]
     recipe += ["trainer.max_steps=10", "logger=[]", "model.ngrams.dropout=0", f"trainer.accelerator={device.type}"]
     recipe += ["trainer.precision=32-true"]
+    if "sparse" in variant:  # with no moments and no decay, a dense table's unused rows stay put too
+        recipe += ["optim.betas=[0.0,0.0]", "optim.weight_decay=0"]
     language(tmp_path / "fast", *recipe, variant)
     assert changed(dense, tmp_path / "fast") == set(Checkpoint.read(tmp_path / "fast").weights)
     language(tmp_path / "plain", *recipe, "cuda_graphs=false")
-    assert_close(
-        metrics(tmp_path / "fast"), metrics(tmp_path / "plain"), rtol=1e-2 if "sparse" in variant else 1e-3, atol=0
-    )
+    assert_close(metrics(tmp_path / "fast"), metrics(tmp_path / "plain"), rtol=1e-3, atol=0)
 
 
 def test_every_linear_layer_of_a_language_model_takes_an_adapter(language, dense, tmp_path):

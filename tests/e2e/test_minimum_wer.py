@@ -18,7 +18,7 @@ def test_the_expected_errors_alone_teach_a_model_to_prefer_its_second_choice(
     entry = json.loads(manifest.read_text().splitlines()[0])
     (data := tmp_path / "second.jsonl").write_text(json.dumps(entry | {"text": second_choices[0]}))
     plain = ["data.speeds=[1]", "data.gain_db=0", "model.spec_augment=null", "finetune.freeze=[encoder]"]
-    steps = ["trainer.max_steps=20", "trainer.log_every_n_steps=1", "optim.lr=1e-2", "optim.average_decay=0"]
+    steps = ["trainer.max_steps=30", "trainer.log_every_n_steps=1", "optim.lr=2e-3", "optim.average_decay=0"]
     finetune(data, "finetune.mwer.likelihood_weight=0", "+decoding.beam_size=4", *plain, *steps)
 
     (log,) = (tmp_path / "run").rglob("metrics.csv")

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from seqtrain.training.averaging import WeightAverage
+from seqtrain.training.gradient import StepGradient
 from seqtrain.training.optimization import Optimization
 from tests.models.tiny import tiny_transducer
 
@@ -40,3 +41,15 @@ def test_the_average_follows_its_recurrence_and_swaps_back(device):
     assert model.weight.item() == pytest.approx(expected)
     average.swap()
     assert model.weight.item() == 14
+
+
+def test_a_new_step_gradient_takes_over_from_an_earlier_one():
+    """As after unfreezing, when the first parameter was training already."""
+    model = torch.nn.Linear(2, 1)
+    model.bias.requires_grad_(False)
+    StepGradient(model)
+    gradient = StepGradient(model.requires_grad_())
+    (loss := model(torch.ones(4, 2)).sum()).backward()
+    gradient.count(loss.detach(), torch.tensor(4))
+    gradient.finish()
+    assert [parameter.grad.tolist() for parameter in model.parameters()] == [[[1, 1]], [1]]

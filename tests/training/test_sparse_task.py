@@ -35,7 +35,7 @@ class Regression(Task):
     def __init__(self, sparse=True):
         torch.manual_seed(0)
         model = nn.Sequential(EmbeddingBag(60, 8, sparse=sparse), nn.Linear(8, 1))
-        config = {"optim": OPTIM | {"average_decay": 0.5}, "cuda_graphs": True, "seed": 0}
+        config = {"optim": OPTIM | {"average_decay": 0.5}, "cuda_graphs": True, "compile": False, "seed": 0}
         super().__init__(
             model, Mock(state=dict), Mock(sets={"val": {}}, skipped=lambda _: [], largest_batches=list), config
         )
