@@ -1,6 +1,7 @@
 """What the training loop needs from any task's data."""
 
 import itertools
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -45,7 +46,8 @@ class DataModule(LightningDataModule, ABC):
         super().__init__()
         if workers < 0:
             raise InputError(f"workers cannot be negative ({workers})")
-        self.workers, self.weights, self.unreadable_share = workers, weights, unreadable_share
+        self.workers = min(workers, len(os.sched_getaffinity(0)))
+        self.weights, self.unreadable_share = weights, unreadable_share
         self.sets: dict[str, dict[str, range]] = {}
         """For each split, where the items of each of its sets lie."""
         self.datasets: dict[str, Dataset[Any]] = {}

@@ -65,7 +65,7 @@ class SpeechData(DataModule):
                 download_subset(Path(name).expanduser())
             sets = {}
             for name, part in named_sets(sources).items():
-                sets[name] = read_entries(part, self.read, workers)
+                sets[name] = read_entries(part, self.read, self.workers)
                 if split == "train":
                     sets[name] = _within_limits(sets[name], min_duration, max_duration)
                 else:
