@@ -32,7 +32,7 @@ def _write_joined(path: Path, clips: Sequence[np.ndarray], rate: int, minutes: f
     """Gives the order in which the clips were written."""
     generator, order = np.random.default_rng(0), []
     with soundfile.SoundFile(path, "w", rate, channels=1) as file:
-        while file.tell() < 60 * minutes * rate:
+        while file.frames < 60 * minutes * rate:
             order.append(int(generator.integers(len(clips))))
             file.write(clips[order[-1]])
     return order
