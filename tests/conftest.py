@@ -7,6 +7,10 @@ import pytest
 import torch
 
 
+def pytest_configure() -> None:
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the workers, whose idle threads would stall each other
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
