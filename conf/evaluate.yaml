@@ -1,6 +1,7 @@
 defaults:
   - command
   - decoding
+  - trainer: default
   - _self_
 
 checkpoint: ???  # a run directory or a checkpoint file
@@ -25,6 +26,4 @@ data:
   cache_dir: null
 
 trainer:
-  accelerator: auto
-  devices: 1
   precision: 32-true

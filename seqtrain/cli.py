@@ -45,12 +45,15 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # results are UTF-8, as the input is, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
 
-    if parsed.command != "build":
-        _run_with_hydra(parsed.command, arguments)
-    elif arguments:
-        parser.error("build takes no arguments")
-    else:
-        _report_mistakes(lambda: pkgutil.resolve_name(_COMMANDS["build"].function)())
+    try:
+        if parsed.command != "build":
+            _run_with_hydra(parsed.command, arguments)
+        elif arguments:
+            parser.error("build takes no arguments")
+        else:
+            _report_mistakes(lambda: pkgutil.resolve_name(_COMMANDS["build"].function)())
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
 
 
 def _run_with_hydra(name: str, arguments: list[str]) -> None:
@@ -117,8 +120,6 @@ def _report_mistakes(run: Callable[[], object]) -> None:
     except BrokenPipeError:  # as in `seqtrain predict ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
     except Stopped as stop:
         print(f"seqtrain: {stop}", file=sys.stderr)
         sys.exit(stop.status)

@@ -1,4 +1,4 @@
-"""Spares users two parts of Hydra's grammar: `+` before a Trainer argument, and quotes around a path."""
+"""Spares users two parts of Hydra's grammar: `+` before a Trainer argument, and quotes around a path or a text."""
 
 import re
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ def as_override(argument: str, sweeping: bool) -> str:
     key, _, value = argument.partition("=")
     if key.startswith("trainer."):
         return f"++{argument}"
+    if key == "text" and value:
+        return f"text={_quoted(value)}"
     if not value or not _PATH_SETTING.fullmatch(key) or (sweeping and value.startswith("choice(")):
         return argument
     has_parts = _COLLECTION.fullmatch(value) or (sweeping and "," in value)

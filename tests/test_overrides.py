@@ -47,3 +47,8 @@ def test_nor_does_one_in_a_list_in_named_sets_or_in_a_sweep(path):
 )
 def test_hydras_own_spelling_still_holds(value, expected):
     assert parse(f"data.val={value}").value() == expected
+
+
+def test_a_transcript_needs_no_quotes():
+    for text in ("six, nine", "[noise] it's 5 [noise]", "42"):
+        assert parse(f"text={text}").value() == text

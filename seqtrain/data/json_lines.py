@@ -1,6 +1,7 @@
 """The lines of a JSONL file. A reader adds the file and the line to these errors."""
 
 import json
+import textwrap
 from typing import Any
 
 from seqtrain.data.errors import InputError
@@ -20,7 +21,7 @@ def parse_object(line: str) -> dict[str, Any]:
 
 def string_field(entry: dict[str, Any], field: str) -> str:
     if field not in entry:
-        raise InputError(f'no "{field}" field among {json.dumps(list(entry))}')
+        raise InputError(f'no "{field}" field among {textwrap.shorten(json.dumps(list(entry)), 200)}')
     if not isinstance(entry[field], str):
         raise InputError(f'"{field}" must be a string, not {json.dumps(entry[field])}')
     return entry[field]

@@ -68,6 +68,11 @@ class DataModule(LightningDataModule, ABC):
     def measure(self, batch: Any) -> tuple[float, float]:
         """A training batch's size, without and with its padding."""
 
+    @property
+    def digest(self) -> int:
+        """Changes with the training items' number or lengths, and so with their order."""
+        return self.samplers["train"].digest
+
     def item_name(self, split: str, index: int) -> str:
         """By which a user finds the item."""
         return f"item {index + 1}"

@@ -1,6 +1,7 @@
 """Batches of items of similar length, for any task."""
 
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -54,6 +55,8 @@ class LengthBatchSampler(Sampler[BatchPlan]):
             for members in self._buckets
         ]
         self._longest = sizes[[members[-1] for members in self._buckets]]
+        self.digest = zlib.crc32(sizes[order], zlib.crc32(order))
+        """Of the items and their lengths."""
 
     def __len__(self) -> int:
         return sum(self._batch_counts)

@@ -32,7 +32,9 @@ def read_speech_table(path: Path, need_text: bool) -> Iterator[Entry]:
     if not (first := next(rows, None)):
         return
     number, heading = first
+    advice = "put quotes around the text"
     if heading[0].lower().endswith(AUDIO_SUFFIXES):
+        advice += ", or name the columns in a heading"
         heading, rows = ["path", "text"], itertools.chain([first], rows)
     columns = _columns(heading)
     for needed in ("path", "text") if need_text else ("path",):
@@ -45,7 +47,7 @@ def read_speech_table(path: Path, need_text: bool) -> Iterator[Entry]:
     for number, cells in rows:
         try:
             if any(cells[len(heading) :]):
-                raise InputError(f"expected {len(heading)} columns, not {len(cells)}; put quotes around the text")
+                raise InputError(f"expected {len(heading)} columns, not {len(cells)}; {advice}")
             fields = {name: cells[column] for name, column in columns.items() if column < len(cells)}
             if not fields.get("path") or (need_text and "text" not in fields):
                 raise InputError(f"the {'text' if fields.get('path') else 'path'} is missing")

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, cast, overload
 
 import numpy as np
@@ -171,6 +171,8 @@ class Recognizer:
         self, audio: Audio, text: str, *, sample_rate: int | None = None, batch_seconds: float = BATCH_SECONDS
     ) -> list[Word]:
         """The words of `text` as the model's best path places them. This builds the fused op on first use."""
+        if not isinstance(text, str):
+            raise InputError(f"align takes one recording and its transcript as a string, not a {type(text).__name__}")
         if unknown := dict.fromkeys(self.tokenizer.unknown_pieces(text)):
             raise InputError(f"the model's vocabulary cannot spell {', '.join(map(repr, unknown))} in the transcript")
         recording = Recording.of(audio, self.model.sample_rate, sample_rate)
@@ -214,4 +216,4 @@ class Recognizer:
 
 
 def _is_one(audio: Audio | list[Audio]) -> bool:
-    return isinstance(audio, str | os.PathLike | Utterance | np.ndarray | Tensor)
+    return isinstance(audio, str | os.PathLike | Utterance | np.ndarray | Tensor) or not isinstance(audio, Iterable)

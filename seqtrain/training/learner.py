@@ -1,6 +1,7 @@
 """The optimizer's side of the training loop that every task shares."""
 
 import functools
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,8 @@ from seqtrain.training.finetuning.adaptation import Adaptation
 from seqtrain.training.gradient import Costs, RunningStatistics, StepGradient, backpropagate
 from seqtrain.training.optimization import Optimization
 from seqtrain.training.settings import Settings, construct
+
+log = logging.getLogger(__name__)
 
 _FLOAT16_TOKENS = 1024  # a summed loss is divided by this, to suit the loss scaler's first guess
 _MOST_COMPILATIONS = 128  # layers share graphs, but fine-tuning can make each one differ, and again once it is unfrozen
@@ -76,11 +79,13 @@ class Learner(LightningModule, ABC):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         position, average = EpochLoop.of(self.trainer).position._asdict(), self.average and self.average.state_dict()
-        checkpoint["training"] = {"position": position, "average": average}
+        checkpoint["training"] = {"position": position, "average": average, "data": self.data.digest}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._resumed = checkpoint["training"]
         position = Position(**self._resumed["position"])
+        if self._resumed["data"] != self.data.digest:  # refusing would strand a run whose corpus had to be repaired
+            log.warning("The training data has changed since the checkpoint: this epoch may repeat or miss items")
         del checkpoint["loops"]
         EpochLoop.of(self.trainer).resume_after(position)
         self.data.resume_at(position.epoch, position.batches_in_epoch)

@@ -2,8 +2,11 @@
 
 import io
 import logging
+import os
+import signal
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import cast
 
 from seqtrain.data.errors import InputError
@@ -29,12 +32,31 @@ def transcribe_standard_input(recognizer: Recognizer, config: Settings) -> None:
             raise InputError(f"{_NO_INPUT}. Standard input is streamed, and {error}") from error
         raise
     log.info("Reading 16-bit mono samples at %d Hz, in chunks of %d ms", stream.sample_rate, stream.chunk_ms)
-    for count, word in enumerate(_final_words(stream)):
-        print(" " if count and not isinstance(word, WordEnding) else "", word.text, sep="", end="", flush=True)
-    print(flush=True)
+    with _interrupt_ending_input():
+        for count, word in enumerate(_final_words(stream)):
+            print(" " if count and not isinstance(word, WordEnding) else "", word.text, sep="", end="", flush=True)
+        print(flush=True)
+
+
+@contextmanager
+def _interrupt_ending_input() -> Iterator[None]:
+    """Ctrl-C is how a microphone's stream ends, so it waits until the last words are out."""
+    received = []
+
+    def end_input(number: int, frame: object) -> None:
+        received.append(number)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+
+    before = signal.signal(signal.SIGINT, end_input)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+    if received:
+        raise KeyboardInterrupt
 
 
 def _final_words(stream: RecognitionStream) -> Iterator[Word]:
-    for samples in arriving_samples(cast(io.BufferedIOBase, sys.stdin.buffer)):
+    for samples in arriving_samples(cast(io.BufferedIOBase, sys.stdin.buffer), stream.sample_rate):
         yield from stream.feed(samples)
     yield from stream.finish()

@@ -56,9 +56,15 @@ class RunDirectory(ExitStack):
                 "\n  ".join([f"{self.folder} holds a run with other settings:", *changes])
                 + f"\nOnly stopping limits, logging, workers and devices may change. {_START_AFRESH}"
             )
+        # With the same limits, a run that was killed before its first last.ckpt merely repeats itself.
+        if not self.last.exists() and self._limits_change(config):
+            raise InputError(
+                f"{self.last} is missing, so the run cannot go on. finetune=full checkpoint={self.folder} trains its "
+                f"best weights in a new run_dir. {_START_AFRESH}"
+            )
 
     def is_finished(self, config: Settings) -> bool:
-        return (self.folder / _METRICS).exists() and not any(name in _LIMITS for name in self._changes(config))
+        return (self.folder / _METRICS).exists() and not self._limits_change(config)
 
     def begin(self, config: Settings) -> None:
         """Record the settings, and set aside the records that they outdate."""
@@ -102,6 +108,9 @@ class RunDirectory(ExitStack):
         names = [*before, *(name for name in now if name in typed or name.startswith("trainer."))]
         pairs = {name: (before.get(name, _ABSENT), now.get(name, _ABSENT)) for name in names}
         return {name: f"{name} was {old}, and is {new}" for name, (old, new) in pairs.items() if old != new}
+
+    def _limits_change(self, config: Settings) -> bool:
+        return any(name in _LIMITS for name in self._changes(config))
 
     def _set_aside(self, name: str, keep: bool) -> None:
         """With `keep`, the file also stays until it is replaced, so that no kill finds the run without it."""

@@ -116,7 +116,8 @@ class SpeechTask(Task):
 
     def describe_results(self, split: str, run_dir: Path) -> str:
         examples = spread_examples(self._results(split))
-        source = source_names(self.config["data"][split])[0]
+        # `predict` cannot read the listings of a user's own data class.
+        source = examples[0][0].path if self.config["data_class"] else source_names(self.config["data"][split])[0]
         command = self.predict_command(run_dir, f"input={source}")
         lines = [f"  said:  {utterance.text}\n  heard: {heard.text}\n" for utterance, heard in examples]
         return "\n".join([f"Some {split} transcripts:\n", *lines, f"Try next:\n  {command}"])

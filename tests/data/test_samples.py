@@ -21,13 +21,13 @@ class Trickle(io.BytesIO):
 @pytest.mark.parametrize("cut_off", [b"", b"\x01"])
 def test_raw_samples_survive_any_cut_between_bytes(pipe, count, cut_off):
     values = np.linspace(-32768, 32767, count).astype("<i2")
-    pieces = list(arriving_samples(pipe(values.tobytes() + cut_off)))
+    pieces = list(arriving_samples(pipe(values.tobytes() + cut_off), 8000))
     assert [sample * 32768 for piece in pieces for sample in piece] == values.tolist()
 
 
 def test_a_file_with_a_header_is_not_taken_for_samples():
-    with pytest.raises(InputError, match="not raw samples"):
-        next(arriving_samples(io.BytesIO(b"RIFF\0\0\0\0WAVE")))
+    with pytest.raises(InputError, match="-ar 8000"):
+        next(arriving_samples(io.BytesIO(b"RIFF\0\0\0\0WAVE"), 8000))
 
 
 @pytest.mark.parametrize(

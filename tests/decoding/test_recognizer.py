@@ -68,6 +68,13 @@ def test_ambiguous_samples_are_refused(samples):
         tiny_recognizer().transcribe(samples)
 
 
+def test_arguments_of_the_wrong_type_are_refused():
+    with pytest.raises(InputError, match="not a NoneType"):
+        tiny_recognizer().transcribe(None)
+    with pytest.raises(InputError, match="one recording and its transcript"):
+        tiny_recognizer().align([clip(800)], ["two"])
+
+
 @pytest.mark.parametrize("durations", [None, [0, 1, 2]])
 def test_alignment_times_every_word_in_order(device, durations):
     recognizer = tiny_recognizer(device, durations=durations)

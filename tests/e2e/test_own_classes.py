@@ -49,7 +49,7 @@ def test_the_documented_model_and_data_train_and_predict(command, documented_com
     train, predict = documented_commands
     small = "model=conformer_tiny", "trainer=cpu", "data.workers=0", "trainer.max_steps=2"
     command(*train, *small, "trainer.log_every_n_steps=1")
-    assert "model_class=my_speech.parts.QuietTransducer" in capsys.readouterr().out.partition("Try next")[2]
+    assert shlex.split(capsys.readouterr().out.partition("Try next:")[2]) == ["seqtrain", *predict]
     assert "train/energy" in next(Path("runs/quiet/csv").rglob("metrics.csv")).read_text()
     command(*predict)
     heard = json.loads(Path("runs/quiet/val_transcripts.jsonl").read_text().splitlines()[0])["pred_text"]

@@ -45,7 +45,7 @@ def test_two_ranks_have_the_gradients_and_scores_of_one(manifest, tmp_path, devi
 
 def test_one_item_on_three_ranks_is_trained_on_and_counted_once(trained_run, manifest, tmp_path):
     (single := tmp_path / "single.jsonl").write_text(manifest.read_text().splitlines()[0].replace('"}', ' more"}'))
-    settings = [f"checkpoint={trained_run}", f"data.test={single}", "trainer.accelerator=cpu"]
+    settings = [f"checkpoint={trained_run}", f"data.test={single}", "trainer=cpu"]
     succeed(start(tmp_path / "log", "evaluate", *settings, f"run_dir={tmp_path / 'one'}"))
     succeed(*start_ranks(tmp_path, 3, "evaluate", *settings, f"run_dir={tmp_path / 'three'}"))
     assert metrics(tmp_path / "three") == metrics(tmp_path / "one")

@@ -121,6 +121,23 @@ def test_a_moved_run_trains_on_and_keeps_its_earlier_records(command, speech, fi
         assert (run_dir / name.replace(".", "-1.")).read_bytes() == (finished / name).read_bytes()
 
 
+def test_a_run_without_its_last_checkpoint_is_not_trained_over(command, speech, finished, tmp_path):
+    shutil.copytree(finished, run_dir := tmp_path / "run", ignore=shutil.ignore_patterns("last.ckpt"))
+    with pytest.raises(SystemExit, match=r"last\.ckpt is missing"):
+        command("train", *speech, f"run_dir={run_dir}", "trainer.max_steps=2")
+
+
+def test_a_run_whose_data_has_shrunk_says_so_and_goes_on(command, speech, manifest, tmp_path, capsys):
+    (data := tmp_path / "train.jsonl").write_text(manifest.read_text())
+    settings = "train", *speech, f"data.train={data}", f"run_dir={tmp_path / 'run'}"
+    command(*settings, "trainer.max_steps=2")
+    assert "training data has changed" not in capsys.readouterr().err
+    data.write_text(manifest.read_text().splitlines()[0])
+    command(*settings, "trainer.max_steps=3")
+    assert "training data has changed" in capsys.readouterr().err
+    assert read(tmp_path / "run")["step"] == 3
+
+
 def test_an_attempt_that_saved_nothing_may_change_anything(command, speech, tmp_path, monkeypatch):
     monkeypatch.setenv("BEFORE_BATCH", "if task.config['seed'] == 0: raise OSError('no luck')")
     with pytest.raises(SystemExit, match="no luck"):

@@ -1,5 +1,6 @@
 import io
 import json
+import signal
 import subprocess
 import sys
 
@@ -59,7 +60,8 @@ def test_predict_transcribes_raw_audio(command, streaming_run, manifest, monkeyp
 
 
 @pytest.mark.slow
-def test_words_are_printed_while_the_pipe_is_open(streaming_run, manifest):
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_words_are_printed_while_the_pipe_is_open(streaming_run, manifest, interrupted):
     utterance = max(read_corpus(manifest), key=lambda item: item.duration)
     arguments = ["timeout", "120", sys.executable, "-m", "seqtrain", "predict", f"checkpoint={streaming_run}"]
     first_word = utterance.text.split()[0].encode()
@@ -67,8 +69,11 @@ def test_words_are_printed_while_the_pipe_is_open(streaming_run, manifest):
         process.stdin.write(raw_audio(utterance, 8000))
         process.stdin.flush()
         assert process.stdout.read(len(first_word)) == first_word
+        if interrupted:
+            process.send_signal(signal.SIGINT)
+            process.wait()
         assert process.communicate()[0].endswith(b"\n")
-    assert process.returncode == 0
+    assert process.returncode == 130 * interrupted
 
 
 @pytest.mark.parametrize("settings", [[], ["input=-"]])

@@ -37,7 +37,10 @@ class Regression(Task):
         model = nn.Sequential(EmbeddingBag(60, 8, sparse=sparse), nn.Linear(8, 1))
         config = {"optim": OPTIM | {"average_decay": 0.5}, "cuda_graphs": True, "compile": False, "seed": 0}
         super().__init__(
-            model, Mock(state=dict), Mock(sets={"val": {}}, skipped=lambda _: [], largest_batches=list), config
+            model,
+            Mock(state=dict),
+            Mock(sets={"val": {}}, skipped=lambda _: [], largest_batches=list, digest=0),
+            config,
         )
 
     def forward(self, batch):

@@ -53,7 +53,7 @@ class Chunks(nn.Module):
             if math.isclose(frames * self.frame_ms, chunk_ms, rel_tol=0.005):  # a hop is rounded to whole samples
                 return frames
         raise ValueError(
-            f"a chunk must last a whole number of milliseconds, up to {_LONGEST_MS}, that is a multiple of the "
+            f"a chunk must last a whole number (an int) of milliseconds, up to {_LONGEST_MS}, and a multiple of the "
             f"model's frame of {self.frame_ms:.3g} ms, not {chunk_ms!r}"
         )
 
