@@ -55,7 +55,7 @@ class LengthBatchSampler(Sampler[BatchPlan]):
             for members in self._buckets
         ]
         self._longest = sizes[[members[-1] for members in self._buckets]]
-        self.digest = zlib.crc32(sizes[order], zlib.crc32(order))
+        self.digest = zlib.crc32(sizes[order].tobytes() + order.tobytes())
         """Of the items and their lengths."""
 
     def __len__(self) -> int:
