@@ -11,6 +11,12 @@ def pytest_configure() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the workers, whose idle threads would stall each other
 
 
+def pytest_itemcollected(item: pytest.Item) -> None:
+    """Each type is a build of its own, and the CPU computes the 16-bit ones with float32's code."""
+    if "float16" in item.name and not item.get_closest_marker("cuda"):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -40,8 +40,6 @@ class FileOptions(NamedTuple):
         text = config["text"]
         if not isinstance(config["align"], bool):
             raise InputError(f"align must be true or false, not {config['align']!r}; a transcript goes in text=...")
-        if not isinstance(text, str | None):
-            raise InputError(f"text was read as {text!r}, not as words: put it in a file, and give text_file=...")
         if config["text_file"] is not None:
             if text is not None:
                 raise InputError("give either text or text_file, not both")

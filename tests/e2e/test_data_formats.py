@@ -48,6 +48,7 @@ def test_a_table_trains_with_batches_of_empty_transcripts_and_evaluation_keeps_l
 
 
 @pytest.mark.parametrize(("listing", "workers"), [("timed.jsonl", 0), ("timed.jsonl", 2), ("bare.jsonl", 0)])
+@pytest.mark.slow
 def test_one_corrupt_file_is_named_skipped_and_counted_and_many_stop(
     command, train, clips, folder, capsys, listing, workers
 ):
@@ -135,6 +136,7 @@ def test_a_mistake_in_the_data_ends_the_command_with_a_message_before_training(
     assert not list((folder / "run").glob("checkpoints/*"))
 
 
+@pytest.mark.slow
 def test_a_workers_error_is_a_message_and_a_status(trained_run, clips, folder):
     for clip in clips:
         cut_short(clip)

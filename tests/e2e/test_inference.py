@@ -100,6 +100,7 @@ def test_predict_and_evaluate_give_the_same_n_best_lists(command, trained_run, m
     assert written == [{"text": text, "score": pytest.approx(float(score), abs=1e-3)} for *_, score, text in rows]
 
 
+@pytest.mark.slow
 def test_predict_needs_only_the_checkpoint_and_no_compiler(trained_run, manifest, utterances, tmp_path):
     shutil.copy(trained_run / "checkpoints" / "best.ckpt", tmp_path / "model.ckpt")
     environment = os.environ | {"PATH": "", "CXX": "/nonexistent", "SEQTRAIN_CACHE_DIR": str(tmp_path / "cache")}

@@ -112,6 +112,7 @@ def test_predict_prints_what_the_generator_returns(prompt, command, trained_run,
     ],
     ids=["sparse tables", "dense", "checkpointing", "compiled"],
 )
+@pytest.mark.slow
 def test_variants_learn(overrides, train, device, tmp_path):
     train(tmp_path, *overrides, f"trainer.accelerator={device.type}", "trainer.max_steps=10", "data.test_share=0.1")
     assert set(metrics(tmp_path)) == {"val/bpb", "test/bpb"}

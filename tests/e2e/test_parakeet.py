@@ -49,6 +49,7 @@ def test_export_round_trip(command, tmp_path, tdt):
     assert_exports_for_transformers(command, source, tmp_path / "exported", demo_clips())
 
 
+@pytest.mark.slow
 def test_the_recipe_learns_on_cached_outputs_and_exports(command, finetune, folder, manifest, tmp_path):
     epochs = ["trainer.max_steps=100", "data.repeat=100", "data.buckets=1", "data.cache_seconds=60"]
     finetune("finetune.vocabulary=keep", "finetune.freeze=[encoder]", "optim.lr=0.03", *epochs)

@@ -11,6 +11,8 @@ import torch
 
 from tests.e2e.tiny_runs import SCRIPTED, assert_same_run, metrics, read, start, start_ranks, succeed, tiny_settings
 
+pytestmark = pytest.mark.slow
+
 STEPS = ["trainer.max_steps=4", "trainer.val_check_interval=2", SCRIPTED]
 WITHOUT_CHANCE = {
     "speech": ["model.encoder.dropout=0", "model.predictor.dropout=0", "model.spec_augment=null"],
@@ -112,7 +114,6 @@ def test_only_the_first_rank_reads_the_index_and_learns_the_tokenizer(manifest, 
     succeed(*start_ranks(tmp_path, 2, "train", *settings, AT_START=forbid))
 
 
-@pytest.mark.slow
 def test_one_rank_builds_the_kernels(manifest, tmp_path):
     settings = [*tiny_settings("speech", manifest), "trainer.max_steps=1", f"run_dir={tmp_path / 'run'}"]
     outputs = succeed(*start_ranks(tmp_path, 2, "train", *settings, SEQTRAIN_CACHE_DIR=str(tmp_path / "cache")))
@@ -135,7 +136,6 @@ def run(*command, **environment):
     )
 
 
-@pytest.mark.slow
 def test_a_sweep_on_two_devices_is_refused_with_a_command_that_works(manifest, tmp_path):
     settings = [*tiny_settings("speech", manifest), *STEPS, "trainer=ddp", "trainer.devices=2", f"run_dir={tmp_path}"]
     refusal = run("seqtrain", "train", *settings, "seed=4,5", "--multirun")
@@ -154,7 +154,6 @@ def test_a_sweep_on_two_devices_is_refused_with_a_command_that_works(manifest, t
     assert (read(tmp_path / "0")["step"], read(tmp_path / "0")["config"]["seed"]) == (4, 4)
 
 
-@pytest.mark.slow
 def test_torchrun(manifest, tmp_path):
     launcher = "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "seqtrain"
     settings = [*tiny_settings("translation", manifest), *STEPS, f"run_dir={tmp_path}"]
@@ -164,7 +163,6 @@ def test_torchrun(manifest, tmp_path):
     assert "2 ranks share" in result.stderr
 
 
-@pytest.mark.slow
 def test_the_slurm_script(manifest, tmp_path, pytestconfig):
     """With an `srun` that starts two nodes' tasks here."""
     tasks = 'for n in 0 1; do SLURM_PROCID=$n SLURM_NODEID=$n "$@" & done; wait -n && wait -n'

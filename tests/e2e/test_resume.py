@@ -74,13 +74,10 @@ def test_a_run_stopped_after_every_step_ends_as_an_uninterrupted_one(command, ma
     ("kind", "recipe"),
     [
         ("speech", ["finetune=domain", "finetune.freeze=[encoder]", "finetune.unfreeze_after=3"]),
-        pytest.param(
-            "language",
-            ["finetune=prune", "finetune.prune={density:0.125,block_size:16,every_n_steps:1}"],
-            marks=pytest.mark.slow,
-        ),
+        ("language", ["finetune=prune", "finetune.prune={density:0.125,block_size:16,every_n_steps:1}"]),
     ],
 )
+@pytest.mark.slow
 def test_fine_tuning_resumes(command, manifest, tmp_path, kind, recipe):
     settings = [*tiny_settings(kind, manifest), *STEPS]
     command("train", *settings, "trainer.max_steps=1", f"run_dir={tmp_path / 'source'}")
@@ -180,6 +177,7 @@ def test_the_timer_saves_between_the_counted_steps(command, speech, tmp_path, mo
     assert read(tmp_path)["step"] == 2
 
 
+@pytest.mark.slow
 def test_two_runs_cannot_share_a_directory(command, speech, tmp_path):
     hold = f"open({str(tmp_path / 'training')!r}, 'w').close(); import time; time.sleep(100)"
     job = start(tmp_path / "log", "train", *speech, f"run_dir={tmp_path / 'run'}", BEFORE_BATCH=hold)
@@ -193,6 +191,7 @@ def test_two_runs_cannot_share_a_directory(command, speech, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.slow
 def test_a_signal_to_every_process_saves_the_step(speech, tmp_path, number):
     (tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/asked\n')
     (tmp_path / "scontrol").chmod(0o755)
@@ -210,6 +209,7 @@ def test_a_signal_to_every_process_saves_the_step(speech, tmp_path, number):
     assert [path.read_text() for path in tmp_path.glob("asked")] == ["requeue 42\n"] * (number == signal.SIGUSR1)
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_what_was_saved(speech, finished, tmp_path):
     arguments = "train", *speech, "checkpoints.every_n_steps=1", f"run_dir={(run_dir := tmp_path / 'run')}"
     for step in (0, 2, 4):  # before any checkpoint, before the first validation, and later

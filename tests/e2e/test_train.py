@@ -71,6 +71,7 @@ def test_a_sweep_gives_each_job_a_folder(train, tmp_path):
 
 
 @pytest.mark.parametrize("flag_first", [True, False])
+@pytest.mark.slow
 def test_a_sweep_needs_no_run_dir(command, tmp_path, monkeypatch, flag_first):
     monkeypatch.chdir(tmp_path)
     settings = ["seed=4,5", "trainer.max_steps=1", "data.val=null", "data.test=null"]

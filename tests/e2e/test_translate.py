@@ -60,6 +60,7 @@ def test_evaluate_repeats_the_scores_and_draws_a_path(command, trained_run, corp
     assert (tmp_path / "test_path_30.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_sweep_of_thresholds_can_be_drawn(command, trained_run, corpus, tmp_path, pytestconfig):
     settings = [f"checkpoint={trained_run}", f"data.test={corpus}", f"run_dir={tmp_path}", "data.workers=0"]
     command("evaluate", *settings, "--multirun", "decoding.threshold=0.001,0.999")
@@ -84,6 +85,7 @@ def test_files_standard_input_and_python_agree(command, trained_run, translation
     assert seqtrain.load(trained_run).translate("\n".join(sources)) == "\n".join(expected)
 
 
+@pytest.mark.slow
 def test_predict_writes_while_its_input_is_still_open(trained_run, translations):
     entry = next(entry for entry in translations if entry["delays"][0] < len(entry["source"].split()))
     words, read = entry["source"].split(), entry["delays"][0]
@@ -97,6 +99,7 @@ def test_predict_writes_while_its_input_is_still_open(trained_run, translations)
 
 
 @pytest.mark.parametrize("kind", ["offline", "wait_k", "hard", "chunkwise"])
+@pytest.mark.slow
 def test_each_policy_trains(train, tmp_path, kind, device):
     train(tmp_path, f"model.policy.kind={kind}", "trainer.max_steps=20", f"trainer.accelerator={device.type}")
     assert metrics(tmp_path)["val/loss"] < 5

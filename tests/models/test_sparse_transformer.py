@@ -52,6 +52,7 @@ def test_cached_steps_equal_the_full_forward_pass(options, device):
 
 @variants
 @pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.slow
 def test_every_parameter_learns(options, autocast, device):
     model = tiny_language_model(**options).train().to(device)
     with torch.autocast(device.type, torch.bfloat16, enabled=autocast):

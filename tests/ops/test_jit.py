@@ -135,6 +135,7 @@ def test_builds_once_and_says_so_in_one_line(beacon):
     assert loaded_values() == [1, 1]
 
 
+@pytest.mark.slow
 def test_variants_register_their_ops_side_by_side(tmp_path):
     source = tmp_path / "counter.cpp"
     source.write_text("""

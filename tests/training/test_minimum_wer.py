@@ -52,6 +52,7 @@ def test_loss_and_gradient_are_those_of_the_definition(device, predictor, durati
     assert (actual - wanted).norm() < (1e-4 if device.type == "cpu" else 2e-3) * wanted.norm()
 
 
+@pytest.mark.slow
 def test_an_utterance_without_a_path_does_no_harm_in_mixed_precision(device):
     model, _, objective, batch = setup(device, joint={"durations": [0, 2]}, predictor="lstm", lengths=(2560, 300, 1280))
     model.train()

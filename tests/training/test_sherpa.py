@@ -159,6 +159,7 @@ def assert_streams_take_our_path(folder, model, tokenizer, chunk_ms):
     assert_same_paths(map(recognizer.get_result_all, streams), paths, 0.04, 10)
 
 
+@pytest.mark.slow
 def test_an_lstm_reads_histories_of_any_length(tmp_path):
     model, _ = lively(predictor="lstm", layers=2)
     graph = icefall_graphs(model, 1).decoder

@@ -58,6 +58,7 @@ def test_the_module():
     assert not module.state_dict()
 
 
+@pytest.mark.slow
 def test_autocast(device):
     case = problem(device, fixed(16, 4), 40)
     case.v = case.v.bfloat16()

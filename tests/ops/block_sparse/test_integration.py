@@ -78,6 +78,7 @@ def test_a_compiled_layer_follows_its_layout(device):
         assert torch.equal(fast(x), layer(x))
 
 
+@pytest.mark.slow
 def test_autocast_is_as_for_a_dense_layer(device):
     case = small_problem(device)
     with torch.autocast(device.type, torch.bfloat16):

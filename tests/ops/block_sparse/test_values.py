@@ -59,6 +59,7 @@ def test_every_gate_zero(device, size, dtype):
     case.check()
 
 
+@pytest.mark.slow
 def test_a_float32_gate_keeps_its_precision(device):
     case = problem(device, layout_of(32), 70, torch.bfloat16, gate="trained")
     case.gate = torch.randn(case.layout.blocks, device=device)

@@ -41,6 +41,7 @@ def test_pairs_of_every_orientation(device, size, dtype):
     check_weight_grad(pairs, layout)
 
 
+@pytest.mark.slow
 def test_many_pairs_are_rounded_once(device):
     """In bfloat16, 512 + 1 is 512."""
     layout = layout_of(16, 16, 16)

@@ -51,6 +51,7 @@ def test_long_bags_and_busy_rows(device, pooling, dim, skew):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.slow
 def test_random_problems(device, seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)

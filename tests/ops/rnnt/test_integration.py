@@ -75,6 +75,7 @@ def test_alignments_and_dropout_compile(device):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow
 def test_autocast(device):
     inputs, rest = problem(rnnt_joint_loss, device)
     with torch.autocast(device.type, torch.bfloat16):

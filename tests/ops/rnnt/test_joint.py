@@ -52,6 +52,7 @@ def test_blank_anywhere(device, blank, dtype):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_random_problems(device, seed):
     draw = random.Random(seed)
     batch, tokens, hidden = draw.randint(1, 4), draw.randint(2, 600), draw.randint(1, 400)
