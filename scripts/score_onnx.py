@@ -64,7 +64,7 @@ def _their_transcriber(folder: Path, chunk_ms: int | None) -> Callable[[np.ndarr
 
     def transcribe(samples: np.ndarray) -> str:
         stream = online.create_stream()
-        stream.accept_waveform(rate, np.pad(samples, (0, rate * chunk_ms // 1000)))  # it decodes only whole chunks
+        stream.accept_waveform(rate, samples)
         stream.input_finished()
         while online.is_ready(stream):
             online.decode_stream(stream)
@@ -80,7 +80,10 @@ def compare(folder: Path, test_set: str, normalization_name: str, streaming: boo
     ours = seqtrain.load(folder, device="cpu", beam_size=1, n_best=None, chunk_ms=chunk_ms)
     texts: dict[str, list[str]] = {"seqtrain": [], "sherpa_onnx": []}
     for utterance in utterances:
-        samples = utterance.read(ours.model.sample_rate)
+        samples, rate = utterance.read(ours.model.sample_rate), ours.model.sample_rate
+        if chunk_ms:  # sherpa-onnx decodes only whole chunks, so both get silence to the end of one more
+            chunk = rate * chunk_ms // 1000
+            samples = np.pad(samples, (0, -len(samples) % chunk + chunk + ours.model.look_ahead))
         texts["seqtrain"].append(ours.transcribe(samples))
         texts["sherpa_onnx"].append(canonical_text(theirs(samples)))
     figures: dict[str, float] = {}

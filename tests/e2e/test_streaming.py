@@ -3,6 +3,7 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -61,11 +62,14 @@ def test_predict_transcribes_raw_audio(command, streaming_run, manifest, monkeyp
 
 @pytest.mark.slow
 @pytest.mark.parametrize("interrupted", [False, True])
-def test_words_are_printed_while_the_pipe_is_open(streaming_run, manifest, interrupted):
+def test_words_are_printed_while_the_pipe_is_open(streaming_run, manifest, interrupted, request):
     utterance = max(read_corpus(manifest), key=lambda item: item.duration)
-    arguments = ["timeout", "120", sys.executable, "-m", "seqtrain", "predict", f"checkpoint={streaming_run}"]
+    arguments = [sys.executable, "-m", "seqtrain", "predict", f"checkpoint={streaming_run}"]
     first_word = utterance.text.split()[0].encode()
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        watchdog = threading.Timer(120, process.kill)
+        watchdog.start()
+        request.addfinalizer(watchdog.cancel)
         process.stdin.write(raw_audio(utterance, 8000))
         process.stdin.flush()
         assert process.stdout.read(len(first_word)) == first_word

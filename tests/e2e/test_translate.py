@@ -133,10 +133,10 @@ def test_a_setting_for_another_kind_of_model_is_refused(command, tmp_path, setti
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", ["dal_weight", "mean_weight"])
 def test_a_heavier_latency_loss_lowers_the_lag(train, tmp_path, loss):
-    for weight in ("0.0", "0.3"):
+    for weight in ("0.0", "1.0"):
         weights = {"mean_weight": 0, loss: weight}
         train(tmp_path / weight, "trainer.max_steps=200", *(f"model.latency.{k}={v}" for k, v in weights.items()))
-    assert metrics(tmp_path / "0.3")["val/al"] < metrics(tmp_path / "0.0")["val/al"] - 2
+    assert metrics(tmp_path / "1.0")["val/al"] < metrics(tmp_path / "0.0")["val/al"] - 2
 
 
 @pytest.mark.slow

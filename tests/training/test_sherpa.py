@@ -53,6 +53,9 @@ def enlivened(model):
         encoded = model.joint.encoder_projection(model.encode(*pad_audio(clips_of(model, [2.0])))[0])
         logits, _ = model.joint(encoded, model.predict(torch.randint(model.blank, encoded.shape[:2]))[0])
         model.joint.output.bias[model.blank] += (logits[..., :-1].amax(dim=-1) - logits[..., -1]).quantile(0.4)
+        encoded = model.encode(*pad_audio(clips_of(model)))
+        while sum(map(len, greedy_search(model, *encoded, 1))) < 30:  # the empty history may never leave the blank
+            model.joint.output.bias[model.blank] -= 0.1
     return model
 
 
