@@ -12,6 +12,7 @@ from seqtrain.models.padding import padding_mask
 from seqtrain.models.transducer.attention import AttentionCache, RelativeSelfAttention, relative_positions
 from seqtrain.models.transducer.chunks import outside_chunk
 from seqtrain.models.transducer.history import History
+from seqtrain.models.transducer.opaque_convolution import opaque_depthwise
 from seqtrain.models.transducer.subsampling import DepthwiseSubsampling
 
 
@@ -58,7 +59,8 @@ class Convolution(nn.Module):
         return self._convolve(F.pad(inputs, (0, 0, history.size + x.shape[1] - inputs.shape[1], 0)))
 
     def _convolve(self, x: Tensor) -> Tensor:
-        x = self.depthwise(x.mT).mT
+        is_compiled = self.training and torch.compiler.is_compiling()
+        x = (opaque_depthwise(self.depthwise, x.mT) if is_compiled else self.depthwise(x.mT)).mT
         x = self.norm(x.flatten(0, 1)).view(x.shape)  # both norms take (frames, dim)
         return self.output(F.silu(x))
 
