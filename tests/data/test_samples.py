@@ -26,7 +26,7 @@ def test_raw_samples_survive_any_cut_between_bytes(pipe, count, cut_off):
 
 
 def test_a_file_with_a_header_is_not_taken_for_samples():
-    with pytest.raises(InputError, match="-ar 8000"):
+    with pytest.raises(InputError, match=r"not raw samples.*-ar 8000"):
         next(arriving_samples(io.BytesIO(b"RIFF\0\0\0\0WAVE"), 8000))
 
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from seqtrain.ops.registry import define_op
+
 
 def opaque_depthwise(layer: nn.Conv1d, x: Tensor) -> Tensor:
     """As `layer(x)`, in the type of `x`."""
@@ -13,13 +15,11 @@ def opaque_depthwise(layer: nn.Conv1d, x: Tensor) -> Tensor:
     return output if layer.bias is None else output + layer.bias.to(x.dtype)[:, None]
 
 
-@torch.library.custom_op("seqtrain::depthwise", mutates_args=())
-def _convolve(x: Tensor, weight: Tensor, padding: int) -> Tensor:
+def _depthwise(x: Tensor, weight: Tensor, padding: int) -> Tensor:
     return F.conv1d(x, weight, padding=padding, groups=len(weight)).contiguous()
 
 
-@torch.library.custom_op("seqtrain::depthwise_backward", mutates_args=())
-def _gradients(upstream: Tensor, x: Tensor, weight: Tensor, padding: int) -> tuple[Tensor, Tensor]:
+def _depthwise_backward(upstream: Tensor, x: Tensor, weight: Tensor, padding: int) -> tuple[Tensor, Tensor]:
     of_x, of_weight, _ = torch.ops.aten.convolution_backward(
         upstream, x, weight, None, [1], [padding], [1], False, [0], len(weight), [True, True, False]
     )
@@ -31,8 +31,12 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
     ctx.save_for_backward(*tensors)
 
 
-_convolve.register_fake(lambda x, weight, pad: x.new_empty(*x.shape[:2], x.shape[2] + 2 * pad - weight.shape[2] + 1))
-_gradients.register_fake(lambda _, x, weight, __: (x.new_empty(x.shape), weight.new_empty(weight.shape)))
-_convolve.register_autograd(
-    lambda ctx, upstream: (*_gradients(upstream, *ctx.saved_tensors, ctx.padding), None), setup_context=_save
+_gradients = define_op(
+    _depthwise_backward, lambda _, x, weight, __: (x.new_empty(x.shape), weight.new_empty(weight.shape))
+)
+_convolve = define_op(
+    _depthwise,
+    lambda x, weight, padding: x.new_empty(*x.shape[:2], x.shape[2] + 2 * padding - weight.shape[2] + 1),
+    save=_save,
+    backward=lambda ctx, upstream: (*_gradients(upstream, *ctx.saved_tensors, ctx.padding), None),
 )
