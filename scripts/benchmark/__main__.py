@@ -8,6 +8,7 @@ import attention
 import block_sparse
 import embedding_bag
 import greedy
+import growth
 import language_model
 import monotonic
 import parakeet
@@ -37,11 +38,12 @@ TABLES = {
     **block_sparse.tables(),
     **attention.tables(),
 }
+SURVEYS = {"sweep": sweep.print_sweep, "growth": growth.print_growth}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="+", choices=[*TABLES, "sweep"])
+    parser.add_argument("tables", nargs="+", choices=[*TABLES, *SURVEYS])
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rows", type=int, nargs="+", help="only these rows of each table, counted from 1")
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time seqtrain alone")
@@ -60,8 +62,8 @@ def main() -> None:
     )
     for table in arguments.tables:
         print(f"\n{table}\n")
-        if table == "sweep":
-            sweep.print_sweep(device, arguments.rows)
+        if table in SURVEYS:
+            SURVEYS[table](device, arguments.rows)
             continue
         torch.manual_seed(0)
         cases = TABLES[table](device, arguments)
