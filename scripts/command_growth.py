@@ -44,7 +44,8 @@ def _commands(runs: Path, folder: Path, copies: int) -> Iterator[tuple[str, list
         ("lm_demo", "text.txt", [], ["input=A class is", f"decoding.max_tokens={2000 * copies}"]),
     ]:
         model, options = f"checkpoint={runs / demo}", [*options, f"run_dir={folder / demo}"]
-        yield demo, ["train", f"experiment={demo}", f"data.train={folder / data}", *options, *_ONE_EPOCH]
+        epoch = [*_ONE_EPOCH, "data.val_share=0"] if demo == "lm_demo" else _ONE_EPOCH
+        yield demo, ["train", f"experiment={demo}", f"data.train={folder / data}", *options, *epoch]
         yield demo, ["evaluate", model, f"data.test={folder / data}", *options]
         yield demo, ["predict", model, *inputs]
 
