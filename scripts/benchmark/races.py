@@ -105,7 +105,7 @@ class Races:
     def __init__(self, device: torch.device, sizes: Sizes) -> None:
         self.device, self.sizes = device, sizes
         self.dtype = dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-        frames, labels = ((most, round(0.7 * most)) for most in (sizes.frames, sizes.labels))
+        frames, labels = (sizes.frames, round(0.69 * sizes.frames)), (sizes.labels, round(0.7 * sizes.labels))
         self.lattice = transducer.Workload(sizes.batch, frames, labels, sizes.classes, sizes.joint, dtype=dtype)
         self.grid = sizes.grids, sizes.target, sizes.source
         self.linear = block_sparse.Workload(32, 0.25, sizes.tokens, 32 * sizes.in_blocks, 32 * sizes.out_blocks, dtype)
