@@ -38,14 +38,13 @@ def _write_inputs(folder: Path, copies: int) -> None:
 
 def _commands(runs: Path, folder: Path, copies: int) -> Iterator[tuple[str, list[str]]]:
     languages = ["data.source=de", "data.target=en"]
-    for demo, data, options, inputs in [
-        ("asr_demo", "speech.jsonl", [], [f"input={folder}/speech.jsonl"]),
-        ("translate_demo", "pairs", languages, [f"input={folder}/pairs.de"]),
-        ("lm_demo", "text.txt", [], ["input=A class is", f"decoding.max_tokens={2000 * copies}"]),
+    for demo, data, options, training, inputs in [
+        ("asr_demo", "speech.jsonl", [], [], [f"input={folder}/speech.jsonl"]),
+        ("translate_demo", "pairs", languages, [], [f"input={folder}/pairs.de"]),
+        ("lm_demo", "text.txt", [], ["data.val_share=0"], ["input=A class is", f"decoding.max_tokens={2000 * copies}"]),
     ]:
         model, options = f"checkpoint={runs / demo}", [*options, f"run_dir={folder / demo}"]
-        epoch = [*_ONE_EPOCH, "data.val_share=0"] if demo == "lm_demo" else _ONE_EPOCH
-        yield demo, ["train", f"experiment={demo}", f"data.train={folder / data}", *options, *epoch]
+        yield demo, ["train", f"experiment={demo}", f"data.train={folder / data}", *options, *_ONE_EPOCH, *training]
         yield demo, ["evaluate", model, f"data.test={folder / data}", *options]
         yield demo, ["predict", model, *inputs]
 

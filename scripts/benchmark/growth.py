@@ -4,10 +4,9 @@ import ctypes
 import gc
 from collections.abc import Callable, Container
 from dataclasses import replace
-from pathlib import Path
 
 import torch
-from harness import Measurement, measure
+from harness import Measurement, measure, peak_resident, reset_peak_resident
 from races import Races, Sizes
 
 _USUAL = Sizes(tokens=301, sequences=1, length=1201, optimized_rows=2**16, greedy_batch=5)
@@ -41,15 +40,10 @@ _SIZES = {
 def _resident_growth(step: Callable[[], object]) -> float:
     """In MiB. Free pages first go back to the system, so that the step cannot reuse them unseen."""
     ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _peak_resident()
+    reset_peak_resident()
+    before = peak_resident()
     step()
-    return _peak_resident() - before
-
-
-def _peak_resident() -> float:
-    words = Path("/proc/self/status").read_text().split()
-    return int(words[words.index("VmHWM:") + 1]) / 1024
+    return peak_resident() - before
 
 
 def _cost(name: str, sizes: Sizes, device: torch.device) -> Measurement:

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -66,6 +67,16 @@ def measure(step: Callable[[], object], device: torch.device) -> Measurement:
     before = torch.cuda.memory_allocated()
     median = statistics.median(_milliseconds(step, runs, device))
     return Measurement(median, (torch.cuda.max_memory_allocated() - before) / 2**20)
+
+
+def reset_peak_resident() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_resident() -> float:
+    """The most memory that this process has held since `reset_peak_resident`, in MiB."""
+    words = Path("/proc/self/status").read_text().split()
+    return int(words[words.index("VmHWM:") + 1]) / 1024
 
 
 def _milliseconds(step: Callable[[], object], runs: int, device: torch.device) -> list[float]:

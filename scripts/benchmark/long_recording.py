@@ -4,7 +4,6 @@ Run `python scripts/benchmark/long_recording.py CHECKPOINT DATA`. The utterances
 """
 
 import argparse
-import re
 import tempfile
 import time
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
+from harness import peak_resident, reset_peak_resident
 from rapidfuzz.distance import Levenshtein
 
 import seqtrain
@@ -65,10 +65,6 @@ def _lost_or_added_near(joins: np.ndarray, said: list[str], words: list[Word]) -
     return sum(bool(((starts <= last) & (first <= stops)).any()) for first, last in places)
 
 
-def _mebibytes(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) // 1024
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint")
@@ -96,10 +92,10 @@ def main() -> None:
     for minutes in arguments.minutes:
         with tempfile.TemporaryDirectory() as folder:
             order = _write_joined(path := Path(folder, "long.flac"), clips, rate, minutes)
-            Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+            reset_peak_resident()
             start = time.process_time()
             words = recognizer.transcribe_words(path)
-            costs = [f"{time.process_time() - start:.0f} s", f"{_mebibytes('VmHWM'):,} MiB"]
+            costs = [f"{time.process_time() - start:.0f} s", f"{int(peak_resident()):,} MiB"]
             joins = _joins(recognizer, path)
         said = [word for index in order for word in references[index]]
         apart = ErrorCounts.total(ErrorCounts.between(references[index], transcripts[index]) for index in order)
