@@ -45,7 +45,7 @@ class Extension:
 
     name: str
     sources: tuple[Path, ...]  # .cpp and .cu
-    defines: tuple[str, ...] = ()  # "NAME=VALUE", passed to both compilers
+    defines: tuple[str, ...] = ()  # "NAME=VALUE", passed to both compilers. Sources in INCLUDE_FOLDER must ignore them.
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z]\w*", self.name, re.ASCII):
@@ -169,16 +169,36 @@ def _build_and_load(extension: Extension, flags: Flags, library: Path) -> None:
     prefix = f"{library.stem}.build-"
     for abandoned in library.parent.glob(f"{prefix}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
+    shared = {
+        source: _shared_object(source, extension, flags)
+        for source in extension.sources
+        if source.parent == INCLUDE_FOLDER and source.suffix == ".cpp"
+    }
+    ready = {source: path for source, path in shared.items() if path.exists()}
     with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent, ignore_cleanup_errors=True) as scratch:
-        built = _compile_and_load(extension, flags, library.stem, Path(scratch))
+        _compile_and_load(extension, flags, library.stem, Path(scratch), ready)
         if _library_name(extension, flags) != library.stem:
             return  # a source was edited meanwhile, so this library may not be the one that its name promises
-        with built.open("rb") as file:
-            os.fsync(file.fileno())
-        built.replace(library)
+        for source in shared.keys() - ready.keys():
+            _publish(Path(scratch, f"{source.stem}.o"), shared[source])
+        _publish(Path(scratch, library.name), library)
 
 
-def _compile_and_load(extension: Extension, flags: Flags, name: str, scratch: Path) -> Path:
+def _shared_object(source: Path, extension: Extension, flags: Flags) -> Path:
+    """Where the cache keeps a source of INCLUDE_FOLDER, compiled once for all builds that differ only in defines."""
+    own = {f"-D{define}" for define in extension.defines}
+    common = Flags(tuple(flag for flag in flags.cxx if flag not in own))
+    return cache_folder() / f"{_library_name(Extension(source.stem, (source,)), common)}.o"
+
+
+def _publish(built: Path, cached: Path) -> None:
+    with built.open("rb") as file:
+        os.fsync(file.fileno())
+    built.replace(cached)
+
+
+def _compile_and_load(extension: Extension, flags: Flags, name: str, scratch: Path, objects: dict[Path, Path]) -> None:
+    """Links the `objects` in place of their sources."""
     toolkit = find_cuda_toolkit() if extension.is_cuda else None
     include_folders = [INCLUDE_FOLDER]
     if toolkit:
@@ -192,10 +212,10 @@ def _compile_and_load(extension: Extension, flags: Flags, name: str, scratch: Pa
         try:
             cpp_extension.load(
                 name,
-                [str(source) for source in extension.sources],
+                [str(source) for source in extension.sources if source not in objects],
                 extra_cflags=_quoted(flags.cxx),
                 extra_cuda_cflags=_quoted([*flags.nvcc, f"-ccbin={find_cxx().path}"]),
-                extra_ldflags=_quoted([*flags.linker, "-L."]),
+                extra_ldflags=_quoted([*map(str, objects.values()), *flags.linker, "-L."]),
                 # As a -I folder, the system's own would break the standard library's #include_next.
                 extra_include_paths=[str(folder) for folder in include_folders if folder != Path("/usr/include")],
                 build_directory=str(scratch),
@@ -204,7 +224,6 @@ def _compile_and_load(extension: Extension, flags: Flags, name: str, scratch: Pa
         except (RuntimeError, OSError) as error:
             detail = f"{error}: {error.__cause__}" if isinstance(error.__cause__, OSError) else error
             raise BuildError(f"building {extension.name} failed.\n{detail}") from None
-    return scratch / f"{name}.so"
 
 
 def _quoted(flags: Iterable[str]) -> list[str]:

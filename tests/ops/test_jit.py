@@ -214,6 +214,21 @@ def test_a_changed_input_is_built_again(change, beacon, tmp_path, monkeypatch):
     assert loaded_values() == [1, 2 if change in ("header", "define") else 1]
 
 
+def test_a_source_of_the_include_folder_is_compiled_once_for_all_builds(beacon, tmp_path, monkeypatch):
+    include, compiled = tmp_path / "include", tmp_path / "compiled"
+    include.mkdir()
+    common = include / "common.cpp"
+    monkeypatch.setattr(jit, "INCLUDE_FOLDER", include)
+    monkeypatch.setenv("SEQTRAIN_CACHE_DIR", str(tmp_path / "a $cache"))
+    monkeypatch.setenv("CXX", str(wrap_compiler(tmp_path / "bin", before_compiling=f'echo "$*" >> {compiled}')))
+    write_header(beacon, "int common();\n#define VALUE common()")
+    for value, offset, compilations in [(10, 1, 1), (10, 2, 1), (20, 3, 2), (20, 4, 2)]:
+        common.write_text(f"int common() {{ return {value}; }}\n")
+        jit.load(replace(beacon, sources=(common, *beacon.sources), defines=(f"OFFSET={offset}",)), CPU)
+        assert compiled.read_text().count("common.cpp") == compilations
+    assert loaded_values() == [11, 12, 23, 24]
+
+
 def test_moved_sources_are_not_built_again(beacon, tmp_path):
     moved = shutil.copytree(beacon.sources[0].parent, tmp_path / "elsewhere")
     assert jit.load(beacon, CPU) is jit.load(replace(beacon, sources=(moved / "beacon.cpp",)), CPU)

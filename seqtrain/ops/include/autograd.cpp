@@ -1,5 +1,5 @@
-// The one autograd node behind every op's eager backward rule. Each build compiles its own copy, which takes half
-// the time that torch::autograd::Function's templates would.
+// The one autograd node behind every op's eager backward rule. It compiles in half the time that
+// torch::autograd::Function's templates would. All builds link one object of it, so it must read no build's defines.
 
 // Leaves out the declarations of every ATen operator.
 #define AT_PER_OPERATOR_HEADERS
