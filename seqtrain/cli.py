@@ -59,21 +59,33 @@ def main() -> None:
 def _run_with_hydra(name: str, arguments: list[str]) -> None:
     import hydra
 
-    from seqtrain.overrides import as_override, is_setting
+    from seqtrain.overrides import as_override, check_setting, is_setting
+    from seqtrain.training.setting_types import check_top_level
 
-    command_line = sys.argv
+    command_line, conf = sys.argv, Path(__file__).parent / "conf"
 
-    @hydra.main(config_path=str(Path(__file__).parent / "conf"), config_name=name, version_base="1.3")
+    @hydra.main(config_path=str(conf), config_name=name, version_base="1.3")
     def run_job(config: Any) -> None:
         sys.argv = command_line  # Lightning starts further ranks by running it again
 
         def run() -> None:
             settings = _resolve(config)
-            pkgutil.resolve_name(_COMMANDS[name].function)(settings)
+            check_top_level(settings)
+            try:
+                pkgutil.resolve_name(_COMMANDS[name].function)(settings)
+            except KeyError as error:
+                if removals := " ".join(argument for argument in arguments if argument.startswith("~")):
+                    raise InputError(f"the setting {error} is needed, so {removals} cannot be used") from error
+                raise
 
         _report_mistakes(run)
 
     sweeping = "--multirun" in arguments or "-m" in arguments
+    try:
+        for argument in filter(is_setting, arguments):
+            check_setting(argument, sweeping, conf)
+    except InputError as error:
+        sys.exit(f"seqtrain: error: {error}")
     with ExitStack() as cleanup:
         # Hydra takes settings only as one unbroken run, so they go before the flags.
         overrides = [as_override(argument, sweeping) for argument in sorted(arguments, key=is_setting, reverse=True)]

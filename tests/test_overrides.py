@@ -1,7 +1,8 @@
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from seqtrain.overrides import as_override
+from seqtrain.data.errors import InputError
+from seqtrain.overrides import as_override, check_setting
 
 AWKWARD = [
     "mes données/a (1).jsonl",
@@ -52,3 +53,12 @@ def test_hydras_own_spelling_still_holds(value, expected):
 def test_a_transcript_needs_no_quotes():
     for text in ("six, nine", "[noise] it's 5 [noise]", "42"):
         assert parse(f"text={text}").value() == text
+
+
+def test_a_group_takes_names_only(tmp_path):
+    (tmp_path / "model").mkdir()
+    for value in ("a", "'7'", "[a,b]", "[]", "a,b", "glob(a*)", "{dim:3}"):
+        check_setting(f"model={value}", True, tmp_path)
+    for value in ("7", "null", "false", "[a,7]", "a,7", "range(3)"):
+        with pytest.raises(InputError, match="model takes the name of a file"):
+            check_setting(f"model={value}", True, tmp_path)

@@ -41,6 +41,8 @@ class LengthBatchSampler(Sampler[BatchPlan]):
         for name, value in sizes_asked.items():
             if not value > 0:
                 raise InputError(f"{name} must be positive, not {value}")
+        if seed is not None and seed < 0:
+            raise InputError(f"the data's seed cannot be negative ({seed})")
         self.repeat, self.seed = repeat, seed
         sizes = np.asarray(lengths, dtype=np.float64)
         among = np.arange(len(sizes)) if among is None else among

@@ -13,8 +13,8 @@ _BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBack
 
 
 def check_heads(dim: int, heads: int) -> None:
-    if heads < 1 or dim % heads or dim % 2:
-        raise ValueError(f"dim ({dim}) must be even and a multiple of heads ({heads})")
+    if min(dim, heads) < 1 or dim % heads or dim % 2:
+        raise ValueError(f"dim ({dim}) must be positive, even and a multiple of heads ({heads})")
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:

@@ -33,6 +33,8 @@ class Checkpoint:
     @classmethod
     def read(cls, source: str | Path) -> "Checkpoint":
         """Read a checkpoint file, a run's best checkpoint or else its last, or a model's folder, here or on the hub."""
+        if not isinstance(source, str | Path):
+            raise InputError(f"checkpoint must name a run directory, a file, a folder or a hub model, not {source!r}")
         is_remote = isinstance(source, str) and hub.is_hub_name(source)
         path = hub.download(str(source)) if is_remote else _locate(Path(source).expanduser())
         entries = read_folder(path) if path.is_dir() else read_file(path)

@@ -97,7 +97,7 @@ def restore(checkpoint: Checkpoint, model_class: type[nn.Module] | None = None) 
 def build_model(settings: Settings, vocab_size: int, model_class: type[nn.Module] | None = None) -> nn.Module:
     arguments = dict(settings)
     architecture = arguments.pop("architecture")
-    model_class = model_class or _ARCHITECTURES.get(architecture)
+    model_class = model_class or _ARCHITECTURES.get(str(architecture))
     if model_class is None:
         raise InputError(
             f"the architecture {architecture!r} is not built in ({', '.join(_ARCHITECTURES)}); "

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from seqtrain.data.errors import InputError
+from seqtrain.training.setting_types import check_types
 
 Settings = dict[str, Any]
 T = TypeVar("T")
@@ -39,17 +40,13 @@ def applying(section: str, *errors: type[Exception]) -> Iterator[None]:
 
 
 def construct(section: str, constructor: Callable[..., T], settings: Settings, *arguments: Any) -> T:
-    """Call `constructor` with a section's settings, having checked numbers against the types that it declares."""
+    """Call `constructor` with a section's settings, having checked them against the types that it declares."""
     parameters = inspect.signature(constructor).parameters
+    for name in settings:
+        if name not in parameters and all(other.kind != other.VAR_KEYWORD for other in parameters.values()):
+            raise InputError(f"{section}.{name} is not a setting of this kind of model")
+    check_types(section, constructor, settings)
     with applying(section, RuntimeError, AssertionError):
-        for name, value in settings.items():
-            if name not in parameters and all(other.kind != other.VAR_KEYWORD for other in parameters.values()):
-                raise InputError(f"{section}.{name} is not a setting of this kind of model")
-            declared = parameters[name].annotation if name in parameters else None
-            if declared is int and not isinstance(value, int):
-                raise InputError(f"{section}.{name} must be a whole number, not {value!r}")
-            if declared is float and not isinstance(value, int | float):
-                raise InputError(f"{section}.{name} must be a number, not {value!r}")
         return constructor(*arguments, **settings)
 
 

@@ -17,6 +17,7 @@ from seqtrain.training.checkpoint_writer import CheckpointFiles
 from seqtrain.training.cluster.launch import DataParallel
 from seqtrain.training.epoch_loop import EpochLoop
 from seqtrain.training.progress import StepProgress
+from seqtrain.training.setting_types import check_types
 from seqtrain.training.settings import Settings, applying
 
 _NOT_SETTABLE = {
@@ -25,6 +26,7 @@ _NOT_SETTABLE = {
     "use_distributed_sampler": "every batch is shared among the devices",
     "sync_batchnorm": "a rank may have no items of a batch; model.encoder.conv_norm=layer needs no batch statistics",
 }
+_LEAST = {"accumulate_grad_batches": 1, "check_val_every_n_epoch": 1, "gradient_clip_val": 0}
 
 
 def build_trainer(
@@ -62,6 +64,10 @@ def build_trainer(
 
 
 def _check_arguments(arguments: Settings) -> None:
+    check_types("trainer", Trainer, arguments)
+    for name, least in _LEAST.items():
+        if arguments.get(name) is not None and arguments[name] < least:
+            raise InputError(f"trainer.{name} must be at least {least}, not {arguments[name]}")
     if arguments.get("strategy", "auto") not in ("auto", "ddp"):
         raise InputError(f"trainer.strategy must be auto or ddp, not {arguments['strategy']}")
     for name, reason in _NOT_SETTABLE.items():

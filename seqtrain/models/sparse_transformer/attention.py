@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from seqtrain.models.checks import check_counts
 from seqtrain.models.heads import attend_causally, check_heads, merge_heads
 from seqtrain.models.norms import unit_rms
 from seqtrain.models.positions import rotate
-from seqtrain.models.sparse_transformer.checks import check_counts
 from seqtrain.ops import AttentionPattern, block_sparse_attention
 from seqtrain.ops.attention.function import HEAD_SIZES
 from seqtrain.ops.attention.pattern import RULES

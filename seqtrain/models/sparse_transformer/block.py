@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqtrain.models.checks import check_rates
 from seqtrain.models.compilation import compiled
 from seqtrain.models.norms import unit_rms
 from seqtrain.models.positions import rotations
 from seqtrain.models.sparse_transformer.attention import KeyValueCache, Pattern, SelfAttention
-from seqtrain.models.sparse_transformer.checks import check_rates
 from seqtrain.models.sparse_transformer.feed_forward import FeedForward
 from seqtrain.models.sparse_transformer.memory import ProductKeyMemory
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from seqtrain.models.sparse_transformer.checks import check_counts, check_rates
+from seqtrain.models.checks import check_counts, check_rates
 from seqtrain.ops import BlockLayout, BlockSparseLinear
 from seqtrain.ops.block_sparse.layout import mask_shape
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from seqtrain.models.checks import check_counts
 from seqtrain.models.norms import unit_rms
-from seqtrain.models.sparse_transformer.checks import check_counts
 from seqtrain.ops import EmbeddingBag
 
 

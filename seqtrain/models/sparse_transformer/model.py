@@ -1,17 +1,19 @@
 """A language model of sparse Transformer blocks (Child et al., 2019)."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from seqtrain.models.checks import check_counts, check_rates
 from seqtrain.models.cross_entropy import cross_entropies, padded_classes
 from seqtrain.models.norms import unit_rms
 from seqtrain.models.sparse_transformer.attention import KeyValueCache, Pattern
 from seqtrain.models.sparse_transformer.block import SparseTransformerBlock
-from seqtrain.models.sparse_transformer.checks import check_counts, check_rates
+from seqtrain.models.sparse_transformer.feed_forward import FeedForward
+from seqtrain.models.sparse_transformer.memory import ProductKeyMemory
 from seqtrain.models.sparse_transformer.ngrams import NgramEmbedding
 
 
@@ -33,9 +35,9 @@ class SparseTransformer(nn.Module):
         patterns: Sequence[Pattern] = (None,),
         key_heads: int | None = None,
         query_key_norm: bool = False,
-        feed_forward: Mapping[str, Any] | None = None,
-        ngrams: Mapping[str, Any] | None = None,
-        memory: Mapping[str, Any] | None = None,
+        feed_forward: Annotated[Mapping[str, Any], FeedForward] | None = None,
+        ngrams: Annotated[Mapping[str, Any], NgramEmbedding] | None = None,
+        memory: Annotated[Mapping[str, Any], ProductKeyMemory] | None = None,
         dropout: float = 0.0,
         embedding_dropout: float = 0.0,
         token_dropout: float = 0.0,

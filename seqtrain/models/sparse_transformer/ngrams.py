@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from seqtrain.models.sparse_transformer.checks import check_counts, check_rates
+from seqtrain.models.checks import check_counts, check_rates
 from seqtrain.ops import EmbeddingBag
 
 # Every checkpoint's rows depend on these. Their product fits in 63 bits with room for a label.

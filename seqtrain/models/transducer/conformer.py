@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from seqtrain.models.checks import check_counts, check_rates
 from seqtrain.models.compilation import compiled, varying
 from seqtrain.models.padding import padding_mask
 from seqtrain.models.transducer.attention import AttentionCache, RelativeSelfAttention, relative_positions
@@ -142,6 +143,8 @@ class ConformerEncoder(nn.Module):
         scale_input: bool = True,
     ) -> None:
         super().__init__()
+        check_counts(layers=layers, feed_forward_dim=feed_forward_dim, subsampling_channels=subsampling_channels)
+        check_rates(dropout=dropout, attention_dropout=attention_dropout)
         if attention_window is not None and attention_window < 0:
             raise ValueError(f"attention_window cannot be negative ({attention_window})")
         self.dim, self.stride, self.attention_window, self.scale_input = dim, subsampling, attention_window, scale_input

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from seqtrain import ops
+from seqtrain.models.checks import check_counts
 
 _ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
 
@@ -30,6 +31,7 @@ class Joint(nn.Module):
         sigma: float = 0.0,
     ) -> None:
         super().__init__()
+        check_counts(dim=dim)
         if activation not in _ACTIVATIONS:
             raise ValueError(f"the joint's activation must be tanh or relu, not {activation!r}")
         if not 0 <= dropout < 1:

@@ -1,7 +1,7 @@
 """The transducer (Graves, 2012), optionally with token durations (Xu et al., 2023)."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -41,20 +41,20 @@ def _sum_of_possible(costs: Tensor) -> Tensor:
 class Transducer(nn.Module):
     """Audio to label probabilities. Labels are 0 to `vocab_size` - 1, and the blank is `vocab_size`.
 
-    Each mapping holds the keyword arguments of the part it names. `chunks` applies only with `streaming`.
+    Each mapping holds the keyword arguments of the part in its annotation. `chunks` applies only with `streaming`.
     """
 
     def __init__(
         self,
         vocab_size: int,
         *,
-        features: Mapping[str, Any],
-        encoder: Mapping[str, Any],
-        predictor: Mapping[str, Any],
-        joint: Mapping[str, Any],
-        spec_augment: Mapping[str, Any] | None = None,
+        features: Annotated[Mapping[str, Any], KaldiFilterbank],
+        encoder: Annotated[Mapping[str, Any], ConformerEncoder],
+        predictor: Annotated[Mapping[str, Any], build_predictor],
+        joint: Annotated[Mapping[str, Any], Joint],
+        spec_augment: Annotated[Mapping[str, Any], SpecAugment] | None = None,
         streaming: bool = False,
-        chunks: Mapping[str, Any] | None = None,
+        chunks: Annotated[Mapping[str, Any], Chunks] | None = None,
         ctc_weight: float = 0.0,
         fastemit_lambda: float = 0.0,
         delay_penalty: float = 0.0,

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from seqtrain.models.checks import check_counts, check_rates
+
 PredictorState = tuple[Tensor, ...]
 
 
@@ -68,6 +70,8 @@ class LSTMPredictor(nn.Module):
 def build_predictor(
     blank: int, *, kind: str, dim: int, context: int = 2, layers: int = 1, dropout: float = 0.0
 ) -> StatelessPredictor | LSTMPredictor:
+    check_counts(dim=dim)
+    check_rates(dropout=dropout)
     if kind == "stateless":
         return StatelessPredictor(blank, dim, context, dropout)
     if kind == "lstm":

@@ -1,12 +1,13 @@
 """An encoder-decoder Transformer whose encoder is causal and whose cross-attention is monotonic."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from seqtrain.models.checks import check_counts
 from seqtrain.models.cross_entropy import cross_entropies, padded_classes
 from seqtrain.models.heads import check_heads
 from seqtrain.models.padding import padding_mask
@@ -59,7 +60,7 @@ class DecoderLayer(EncoderLayer):
 class MonotonicTransformer(nn.Module):
     """Labels are 0 to `vocab_size` - 1 in both languages. The label `vocab_size` ends a sentence and pads it.
 
-    `policy` and `latency` hold the keyword arguments of `Policy` and `Latency`.
+    Each mapping holds the keyword arguments of the part in its annotation.
     """
 
     ends_word: Tensor
@@ -77,13 +78,12 @@ class MonotonicTransformer(nn.Module):
         dropout: float = 0.1,
         label_smoothing: float = 0.1,
         consistency_weight: float = 0.0,
-        policy: Mapping[str, Any] | None = None,
-        latency: Mapping[str, Any] | None = None,
+        policy: Annotated[Mapping[str, Any], Policy] | None = None,
+        latency: Annotated[Mapping[str, Any], Latency] | None = None,
     ) -> None:
         super().__init__()
         check_heads(dim, heads)
-        if min(feed_forward_dim, encoder_layers, decoder_layers) < 1:
-            raise ValueError("feed_forward_dim, encoder_layers and decoder_layers must be at least 1")
+        check_counts(feed_forward_dim=feed_forward_dim, encoder_layers=encoder_layers, decoder_layers=decoder_layers)
         if not 0 <= label_smoothing < 1 or not consistency_weight >= 0:
             raise ValueError("label_smoothing must lie in [0, 1), and consistency_weight cannot be negative")
         self.end, self.dim = vocab_size, dim

@@ -1,4 +1,4 @@
-"""Checks of the settings that several of the model's parts have."""
+"""Checks of the settings that several models and parts have."""
 
 
 def check_counts(**counts: int) -> None:
