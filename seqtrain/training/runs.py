@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from seqtrain.data.errors import InputError
@@ -25,7 +26,7 @@ from seqtrain.training.skipped_steps import SkippedSteps
 from seqtrain.training.task import Task
 from seqtrain.training.tasks import new_task, read_data, task_class_of
 from seqtrain.training.throughput import Throughput
-from seqtrain.training.trainer import build_trainer
+from seqtrain.training.trainer import build_trainer, check_schedule, check_validation_interval
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +42,7 @@ def train(config: Settings) -> None:
     run, signals = RunDirectory(Path(config["run_dir"])), StopSignals()
     callbacks = _callbacks(config, run, signals)
     trainer = build_trainer(config["trainer"], config.get("logger"), callbacks, config["distributed_backend"])
-    if trainer.max_steps < 1 and (trainer.max_epochs or 0) < 1:
-        raise InputError("the schedule needs an end: set a positive trainer.max_steps or trainer.max_epochs")
+    check_schedule(trainer)
 
     with run, all_ranks(trainer, config["run_dir"]), signals.handled():
         ranks.once(lambda: run.check(config))
@@ -58,8 +58,9 @@ def train(config: Settings) -> None:
         if not tokenizer and not config.get("finetune"):
             ranks.once(task.initialize_from_data)
         _check_every_rank_has_work(task)
+        check_validation_interval(trainer, len(task.data.samplers["train"]))
         ranks.once(lambda: run.begin(config))
-        with _explaining_memory(task):
+        with _explaining_failures(task):
             _fit(task, trainer, run, resume=bool(tokenizer))
             best = Checkpoint.read(run.folder)
             task.load_snapshot(best)
@@ -86,7 +87,7 @@ def evaluate(config: Settings) -> None:
         with RunDirectory(ranks.once(lambda: first_unused(Path(config["run_dir"]), "evaluate"))) as run:
             ranks.once(lambda: run.begin(config))
             log.info("Writing to %s", run.folder)
-            with _explaining_memory(task):
+            with _explaining_failures(task):
                 _score(task, trainer, run)
             if plot and trainer.is_global_zero:
                 log.info("Drew %s", plot(run.folder))
@@ -157,9 +158,11 @@ def _fit(task: Task, trainer: Trainer, run: RunDirectory, resume: bool) -> None:
 
 
 @contextmanager
-def _explaining_memory(task: Task) -> Iterator[None]:
+def _explaining_failures(task: Task) -> Iterator[None]:
     try:
         yield
+    except MisconfigurationException as error:  # some settings fit only some data
+        raise InputError(f"in the trainer settings: {error}") from error
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
             raise

@@ -24,6 +24,7 @@ _NOT_SETTABLE = {
     "logger": "choose loggers with logger=",
     "enable_checkpointing": "a run always writes checkpoints; checkpoints.every_n_steps says how often",
     "use_distributed_sampler": "every batch is shared among the devices",
+    "overfit_batches": "name a small set as both data.train and data.val",
     "sync_batchnorm": "a rank may have no items of a batch; model.encoder.conv_norm=layer needs no batch statistics",
 }
 _LEAST = {"accumulate_grad_batches": 1, "check_val_every_n_epoch": 1, "gradient_clip_val": 0}
@@ -63,11 +64,32 @@ def build_trainer(
     return trainer
 
 
+def check_schedule(trainer: Trainer) -> None:
+    if trainer.max_steps < 1 and (trainer.max_epochs or 0) < 1:
+        raise InputError("the schedule needs an end: set a positive trainer.max_steps or trainer.max_epochs")
+    for name in ("max_steps", "max_epochs", "limit_train_batches"):
+        if getattr(trainer, name) == 0:
+            raise InputError(f"trainer.{name}=0 leaves nothing to train")
+
+
+def check_validation_interval(trainer: Trainer, epoch_batches: int) -> None:
+    """With `check_val_every_n_epoch`, Lightning counts the interval within an epoch."""
+    limit, interval = trainer.limit_train_batches, getattr(trainer, "val_check_interval", None)  # unset for a duration
+    batches = min(epoch_batches, limit) if isinstance(limit, int) else int(epoch_batches * limit)
+    if trainer.check_val_every_n_epoch and isinstance(interval, int) and interval > batches:
+        raise InputError(
+            f"trainer.val_check_interval ({interval}) exceeds an epoch's {batches} batches: "
+            "to validate at the ends of epochs, add trainer.val_check_interval=null"
+        )
+
+
 def _check_arguments(arguments: Settings) -> None:
     check_types("trainer", Trainer, arguments)
     for name, least in _LEAST.items():
         if arguments.get(name) is not None and arguments[name] < least:
             raise InputError(f"trainer.{name} must be at least {least}, not {arguments[name]}")
+    if isinstance(arguments.get("max_time"), int | float):
+        raise InputError("trainer.max_time must be written as DD:HH:MM:SS, such as 00:12:00:00 for 12 hours")
     if arguments.get("strategy", "auto") not in ("auto", "ddp"):
         raise InputError(f"trainer.strategy must be auto or ddp, not {arguments['strategy']}")
     for name, reason in _NOT_SETTABLE.items():

@@ -119,6 +119,10 @@ def test_a_forgotten_setting_is_named(command, manifest, tmp_path, experiment, m
         ("data.seed=-1", "seed cannot be negative"),
         ("trainer.max_epochs=1.5", "trainer.max_epochs must be a whole number"),
         ("trainer.accumulate_grad_batches=0", "accumulate_grad_batches must be at least 1"),
+        ("trainer.max_epochs=0", "nothing to train"),
+        ("trainer.max_time=5", "DD:HH:MM:SS"),
+        ("trainer.overfit_batches=1", "cannot be set"),
+        ("trainer.check_val_every_n_epoch=1", "add trainer.val_check_interval=null"),
         ("logger=null", r"csv, tensorboard; logger=\[\] is none"),
         ("model=[3]", "model takes the name of a file of settings: conformer_large"),
         ("=3", "without spaces around the ="),
@@ -130,6 +134,17 @@ def test_a_mistake_gets_a_message_and_writes_nothing(train, tmp_path, override, 
     with pytest.raises(SystemExit, match=f"^seqtrain: error: .*{message}"):
         train(tmp_path, override)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("interval", ["null", "1", "0.5", "00:00:10:00"])
+def test_validation_can_follow_epochs_or_the_clock(train, tmp_path, interval):
+    train(tmp_path, "trainer.check_val_every_n_epoch=1", f"trainer.val_check_interval={interval}")
+    assert "val/wer" in metrics(tmp_path)
+
+
+def test_a_share_of_less_than_a_batch_gets_a_message(train, tmp_path):
+    with pytest.raises(SystemExit, match=r"^seqtrain: error: in the trainer settings: .*limit_val_batches"):
+        train(tmp_path, "trainer.limit_val_batches=0.01")
 
 
 def test_missing_data_is_asked_for(command):
