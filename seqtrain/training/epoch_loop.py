@@ -66,6 +66,7 @@ class EpochLoop(_TrainingEpochLoop):
             self.batch_progress.is_last_batch = position.batches_in_epoch >= self.trainer.num_training_batches
         if self.global_step >= self.trainer.estimated_stepping_batches:
             self.trainer.should_stop = True  # makes Lightning validate the final weights, whatever the interval
+            self.min_steps = self.trainer.fit_loop.min_epochs = None  # which it skips if one of these is unmet
 
     def _broadcast_sigterm_tensor(self) -> None:
         """`LastCheckpoint` has the ranks agree on when to stop."""

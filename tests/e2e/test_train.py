@@ -142,6 +142,12 @@ def test_validation_can_follow_epochs_or_the_clock(train, tmp_path, interval):
     assert "val/wer" in metrics(tmp_path)
 
 
+@pytest.mark.parametrize("least", ["trainer.min_steps=10", "trainer.min_epochs=10"])
+def test_the_final_weights_are_validated_though_a_minimum_is_unmet(train, tmp_path, least):
+    train(tmp_path, least, "trainer.val_check_interval=2", "checkpoints.keep_best=2")
+    assert {Checkpoint.read(path).step for path in tmp_path.glob("checkpoints/best*.ckpt")} == {2, 3}
+
+
 def test_a_share_of_less_than_a_batch_gets_a_message(train, tmp_path):
     with pytest.raises(SystemExit, match=r"^seqtrain: error: in the trainer settings: .*limit_val_batches"):
         train(tmp_path, "trainer.limit_val_batches=0.01")
