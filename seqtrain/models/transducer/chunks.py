@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from seqtrain.models.checks import check_rates
+
 _LONGEST_MS = 60_000
 _WHOLE_RECORDING = 1 << 30  # frames
 
@@ -34,8 +36,7 @@ class Chunks(nn.Module):
             raise ValueError(f"chunks.sizes_ms must be a list such as [160,640], not {sizes_ms!r}")
         if not 0 <= left_context_ms <= _LONGEST_MS:
             raise ValueError(f"chunks.left_context_ms must lie between 0 and {_LONGEST_MS}, not {left_context_ms}")
-        if not 0 <= full_context_share < 1:
-            raise ValueError(f"chunks.full_context_share must lie in [0, 1), not {full_context_share}")
+        check_rates(**{"chunks.full_context_share": full_context_share})
         self.frame_ms, self.full_context_share = frame_ms, full_context_share
         self.left_context = round(left_context_ms / frame_ms)
         self.register_buffer("_sizes", torch.tensor([self.frames(size) for size in sizes_ms]), persistent=False)

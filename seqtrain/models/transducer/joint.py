@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from seqtrain import ops
-from seqtrain.models.checks import check_counts
+from seqtrain.models.checks import check_counts, check_rates
 
 _ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu}
 
@@ -34,8 +34,7 @@ class Joint(nn.Module):
         check_counts(dim=dim)
         if activation not in _ACTIVATIONS:
             raise ValueError(f"the joint's activation must be tanh or relu, not {activation!r}")
-        if not 0 <= dropout < 1:
-            raise ValueError(f"the joint's dropout must lie in [0, 1), not {dropout}")
+        check_rates(**{"joint.dropout": dropout})
         if durations and (list(durations) != sorted(set(durations)) or durations[0] < 0 or durations[-1] < 1):
             raise ValueError(f"durations must rise from 0 or more to at least 1, as [0,1,2,3,4] does, not {durations}")
         if sigma and not durations:

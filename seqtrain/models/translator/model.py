@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from seqtrain.models.checks import check_counts
+from seqtrain.models.checks import check_counts, check_rates
 from seqtrain.models.cross_entropy import cross_entropies, padded_classes
 from seqtrain.models.heads import check_heads
 from seqtrain.models.padding import padding_mask
@@ -84,8 +84,9 @@ class MonotonicTransformer(nn.Module):
         super().__init__()
         check_heads(dim, heads)
         check_counts(feed_forward_dim=feed_forward_dim, encoder_layers=encoder_layers, decoder_layers=decoder_layers)
-        if not 0 <= label_smoothing < 1 or not consistency_weight >= 0:
-            raise ValueError("label_smoothing must lie in [0, 1), and consistency_weight cannot be negative")
+        check_rates(label_smoothing=label_smoothing)
+        if not consistency_weight >= 0:
+            raise ValueError(f"consistency_weight cannot be negative ({consistency_weight})")
         self.end, self.dim = vocab_size, dim
         self.label_smoothing, self.consistency_weight = label_smoothing, consistency_weight
         self.latency = Latency(**latency or {})

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from seqtrain.models.checks import check_counts, check_rates
 from seqtrain.models.heads import split_heads
 from seqtrain.ops import monotonic_alignment
 
@@ -79,17 +80,14 @@ class Policy(nn.Module):
             if value is not None and kind != owner:
                 raise ValueError(f"policy.{name} is for policy.kind={owner}, but the kind is {kind}")
         k, chunk_size = 3 if k is None else k, 4 if chunk_size is None else chunk_size
-        for name, count in {"stride": stride, "k": k, "chunk_size": chunk_size, "heads": heads}.items():
-            if not isinstance(count, int) or count < 1:
-                raise ValueError(f"policy.{name} must be a whole number of at least 1, not {count!r}")
+        check_counts(**{"policy.stride": stride, "policy.k": k, "policy.chunk_size": chunk_size, "policy.heads": heads})
         if attention_heads % heads:
             raise ValueError(f"policy.heads ({heads}) must divide the model's heads ({attention_heads})")
         if not temperature > 0 or not noise >= 0:
             raise ValueError(
                 f"policy.temperature ({temperature}) must be positive, and policy.noise ({noise}) not negative"
             )
-        if not 0 <= warmup_share < 1:
-            raise ValueError(f"policy.warmup_share must lie in [0, 1), not {warmup_share}")
+        check_rates(**{"policy.warmup_share": warmup_share})
         self.energy_bias, self.warmup_share = float(energy_bias), warmup_share
         self.kind, self.unit, self.stride, self.k = kind, unit, stride, k
         self.noise, self.temperature, self.sample = noise, temperature, sample
