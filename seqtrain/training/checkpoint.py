@@ -1,5 +1,6 @@
 """The one checkpoint format: plain data and tensors, so that reading a file runs none of it."""
 
+import os
 import pickle
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -33,7 +34,7 @@ class Checkpoint:
     @classmethod
     def read(cls, source: str | Path) -> "Checkpoint":
         """Read a checkpoint file, a run's best checkpoint or else its last, or a model's folder, here or on the hub."""
-        if not isinstance(source, str | Path):
+        if not isinstance(source, str | os.PathLike):
             raise InputError(f"checkpoint must name a run directory, a file, a folder or a hub model, not {source!r}")
         is_remote = isinstance(source, str) and hub.is_hub_name(source)
         path = hub.download(str(source)) if is_remote else _locate(Path(source).expanduser())
